@@ -1,0 +1,53 @@
+"""Make a training step that is correct on one device correct on N ranks, on Lightning 1.0 to 2.6."""
+
+# The .pth file imports this module in every Python process, so it imports nothing until it must.
+from . import _startup
+
+__version__ = "0.1.0"
+__all__ = ["ParameterReport", "patch_ddp", "status", "undo"]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    from .diagnostics.report import ParameterReport
+
+    _Wrapper = TypeVar("_Wrapper")
+
+
+def patch_ddp(ddp: "_Wrapper") -> "_Wrapper":
+    """Make each backward that reaches this DistributedDataParallel's parameters average them.
+
+    Call it on every rank. Returns `ddp`. Raises TypeError for anything but such a wrapper, and
+    RuntimeError for one that depends on torch's own reducer.
+    """
+    from .gradients import plain
+
+    plain.patch(ddp)
+    return ddp
+
+
+def status() -> "dict[str, Any]":
+    """The Lightning and torch found, and the state of each patch. Imports Lightning if nothing has."""
+    from .diagnostics.status import collect
+
+    return collect()
+
+
+def undo() -> None:
+    """Restore Lightning in this process. A `fit` under way, and wrappers given to `patch_ddp`, stay repaired."""
+    from . import installation
+
+    _startup.stop_watching()
+    installation.undo()
+
+
+def __getattr__(name: str) -> "Any":
+    if name != "ParameterReport":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .diagnostics.report import ParameterReport
+
+    return ParameterReport
+
+
+_startup.watch()

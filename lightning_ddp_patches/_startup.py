@@ -1,0 +1,74 @@
+"""Notices that Lightning is imported. Runs in every Python process, so it imports only `sys`."""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+started_by_pth = False
+
+
+def on_import(lightning: "Any") -> None:
+    """Also the entry point for wrapt's post-import hooks."""
+    from .installation import install
+
+    install(lightning)
+
+
+def callbacks_factory() -> "list[Any]":
+    """Lightning's entry point. Loading it imports this package, which is all that it is for."""
+    return []
+
+
+class _Loader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        on_import(module)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._asking: set[str] = set()
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name not in PACKAGES or name in self._asking:
+            return None
+        from importlib.util import find_spec
+
+        self._asking.add(name)
+        try:
+            spec: Any = None if name in sys.modules else find_spec(name)
+        finally:
+            self._asking.discard(name)
+        # A bare folder of that name is a namespace package, and no Lightning.
+        if spec is not None and spec.origin and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+    def invalidate_caches(self) -> None:
+        pass
+
+
+_finder = _Finder()
+
+
+def watch() -> None:
+    for name in PACKAGES:
+        if getattr(sys.modules.get(name), "__file__", None):
+            on_import(sys.modules[name])
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def stop_watching() -> None:
+    if _finder in sys.meta_path:
+        sys.meta_path.remove(_finder)

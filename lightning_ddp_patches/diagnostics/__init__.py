@@ -1,0 +1,1 @@
+"""Status, the divergence guard and the parameter report. None of them changes a result."""

@@ -1,0 +1,1 @@
+"""One run of Lightning's training loop, which patches and diagnostics attach to."""

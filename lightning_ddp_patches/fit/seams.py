@@ -1,0 +1,110 @@
+"""Where we meet each release of Lightning. A new release is a row here."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from ..patching.targets import Target
+from ..patching.versions import Releases
+
+SUPPORTED_LIGHTNING = Releases("1.0")
+TESTED_LIGHTNING = Releases("1.0", "2.7")
+SUPPORTED_TORCH = Releases("1.7")
+TESTED_TORCH = Releases("1.7", "2.14")
+
+
+class Method(NamedTuple):
+    """A method of a live object. It is wrapped on that object's own class, so overrides are covered."""
+
+    holder: str  # attribute path from the trainer
+    base: Target
+
+
+class Seams(NamedTuple):
+    runs: tuple[Target, ...]  # a whole training loop, in each rank. `self` is the trainer, or has it
+    hooks: Target  # calls the callbacks: (trainer, hook name, *arguments)
+    training_step: Method
+    backward: Method  # as close around `loss.backward()` as Lightning's own code gets
+    step_output: Target  # turns what `training_step` returned into a loss
+    step_result: Target  # hands the step's outputs to the loop
+    strategy: str
+    precision: str
+    automatic: str  # the object that has `automatic_optimization`
+    rejects_none: bool = False  # raises if `training_step` returns None on several ranks
+
+
+def _precision_backward(holder: str) -> Method:
+    return Method(f"{holder}.precision_plugin", Target("plugins.precision", "PrecisionPlugin.backward", 2))
+
+
+_TRAINER = "trainer.trainer"
+_V1_0 = Seams(
+    runs=(Target(_TRAINER, "Trainer.train", 1),),
+    hooks=Target(_TRAINER, "Trainer.call_hook", 2),
+    training_step=Method(
+        "accelerator_backend", Target("accelerators.ddp_accelerator", "DDPAccelerator.training_step", 1)
+    ),
+    backward=Method("accelerator_backend", Target("accelerators.accelerator", "Accelerator.backward", 2)),
+    step_output=Target("trainer.training_loop", "TrainLoop._process_training_step_output", 2),
+    step_result=Target("trainer.training_loop", "TrainLoop.training_step_and_backward", 1),
+    strategy="accelerator_backend",
+    precision="precision_connector.backend",
+    automatic="train_loop",
+)
+_V1_2 = _V1_0._replace(
+    runs=(Target(_TRAINER, "Trainer.run_train", 1),),
+    training_step=Method("accelerator", Target("accelerators.accelerator", "Accelerator.training_step", 1)),
+    backward=_precision_backward("accelerator"),
+    strategy="training_type_plugin",
+    precision="precision_plugin",
+    automatic="lightning_module",
+)
+_V1_4 = _V1_2._replace(
+    runs=(Target(_TRAINER, "Trainer._run_train", 1),),
+    step_output=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._process_training_step_output", 2),
+    step_result=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._run_optimization", 1),
+)
+_V1_5 = _V1_4._replace(
+    step_output=Target("loops.optimization.optimizer_loop", "ClosureResult.from_training_step_output", 1),
+    step_result=Target("loops.optimization.optimizer_loop", "Closure.consume_result", 1),
+)
+_V1_6 = _V1_5._replace(
+    hooks=Target(_TRAINER, "Trainer._call_callback_hooks", 2),
+    training_step=Method("strategy", Target("strategies", "Strategy.training_step", 1)),
+    backward=_precision_backward("strategy"),
+    strategy="strategy",
+)
+# The tuner's callbacks run the fit loop directly.
+_V1_8 = _V1_6._replace(runs=(*_V1_6.runs, Target("loops.fit_loop", "FitLoop.run", 1)))
+_V2_0 = _V1_8._replace(
+    runs=(Target("loops.fit_loop", "_FitLoop.run", 1),),
+    hooks=Target("trainer.call", "_call_callback_hooks", 2),
+    step_output=Target("loops.optimization.automatic", "ClosureResult.from_training_step_output", 1),
+    step_result=Target("loops.optimization.automatic", "Closure.consume_result", 1),
+)
+_V2_2 = _V2_0._replace(
+    backward=Method("strategy.precision_plugin", Target("plugins.precision", "Precision.backward", 2)),
+    rejects_none=True,
+)
+
+_BY_FIRST_RELEASE = {
+    "1.0": _V1_0,
+    "1.2": _V1_2,
+    "1.4": _V1_4,
+    "1.5": _V1_5,
+    "1.6": _V1_6,
+    "1.8": _V1_8,
+    "2.0": _V2_0,
+    "2.2": _V2_2,
+}
+
+
+def seams_of(release: Version) -> Seams:
+    return [seams for first, seams in _BY_FIRST_RELEASE.items() if Version(first) <= release][-1]
+
+
+def fit_targets(seams: Seams) -> list[Target]:
+    """What anything that attaches to a fit needs."""
+    return [*seams.runs, seams.hooks, seams.training_step.base, seams.backward.base]

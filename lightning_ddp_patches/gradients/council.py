@@ -1,0 +1,111 @@
+"""Votes among a wrapper's ranks. Every decision about a collective is taken from one."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import threading
+from typing import Any, TypeVar
+
+import torch
+
+from ..patching.messages import PREFIX
+from .ballot import Ballot, Outcome, Place, Topic, describe, describe_row, outcome
+from .line import Line, Parcel
+from .torch_versions import collective_counter
+
+_Answer = TypeVar("_Answer")
+_STALL_SECONDS = 3
+
+
+class PeerFailed(Exception):
+    """Backward raised on other ranks."""
+
+
+class Council:
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self.place = Place()
+        self.count_collectives = collective_counter(group)
+        self._line = Line(group, device)
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._watchdog: threading.Thread | None = None
+        self.adjourn()
+
+    def convene(self) -> None:
+        """Until `adjourn`, ranks are known to be together, so the watchdog stays silent."""
+        self._in_session = True
+
+    def adjourn(self) -> None:
+        self._baseline = self.count_collectives() if self.count_collectives else 0
+        self._in_session = False
+
+    def vote(self, topic: Topic, answer: _Answer, subject: int = 0) -> list[_Answer]:
+        """Every rank's answer, by rank. Empty if the topic is not binding and some rank did not come."""
+        data = pickle.dumps(answer, protocol=4)
+        digest = int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+        mine = Ballot(topic, subject, self._collectives(), len(data), digest, self.place)
+        encoded = mine.encode()
+        with self._lock:
+            while True:
+                rows = self._receive(self._line.send(encoded), mine)
+                if rows.count(encoded) == len(rows):
+                    return [answer] * len(rows)
+                row = [Ballot.decode(values) for values in rows]
+                failed = [f"rank {rank}" for rank, ballot in enumerate(row) if ballot.topic is Topic.BACKWARD_FAILED]
+                if failed:
+                    raise PeerFailed(", ".join(failed))
+                verdict = outcome(row, mine)
+                if verdict is Outcome.MET:
+                    return self._gather(data, row, mine)
+                if verdict is Outcome.DROPPED:
+                    return []
+                if verdict is Outcome.OUT_OF_STEP:
+                    raise RuntimeError(
+                        f"{PREFIX}the ranks are out of step ({describe_row(row)}). Every rank must run the same "
+                        "synchronising backwards on the same steps. To let one rank sit a backward out, give it "
+                        "torch.zeros((), requires_grad=True) as its loss."
+                    )
+
+    def note(self, topic: Topic) -> None:
+        self._line.send(Ballot(topic, 0, self._collectives(), 0, 0, self.place).encode())
+
+    def watch_for_stalls(self) -> None:
+        """A rank that blocks in a collective cannot vote, so a thread tells the voters where it is."""
+        if self._line.is_private and self._line.size > 1:
+            self._watchdog = threading.Thread(target=self._watch, name="lightning_ddp_patches", daemon=True)
+            self._watchdog.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._watchdog:
+            self._watchdog.join()
+        self._line.close()
+
+    def _collectives(self) -> int:
+        return self.count_collectives() - self._baseline if self.count_collectives else 0
+
+    def _gather(self, data: bytes, row: list[Ballot], mine: Ballot) -> list[Any]:
+        padded = data.ljust(max(ballot.size for ballot in row), b"\0")
+        return [pickle.loads(bytes(raw)) for raw in self._receive(self._line.send(list(padded), torch.uint8), mine)]
+
+    def _receive(self, parcel: Parcel, mine: Ballot) -> list[list[int]]:
+        try:
+            return self._line.receive(parcel)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{PREFIX}rank {self._line.rank} lost the other ranks while {describe(mine)}: {error}"
+            ) from error
+
+    def _watch(self) -> None:
+        state, seconds_still, told = None, 0, False
+        while not self._closed.wait(1):
+            previous, state = state, (self.place, self._collectives())
+            seconds_still, told = (seconds_still + 1, told) if state == previous else (0, False)
+            if seconds_still >= _STALL_SECONDS and not told and self._lock.acquire(blocking=False):
+                try:
+                    if not self._in_session and self._line.is_idle:
+                        self.note(Topic.STALLED)
+                        told = True
+                finally:
+                    self._lock.release()

@@ -1,0 +1,1 @@
+"""Settings, version gates and reversible wrapping. Knows no torch."""

@@ -1,0 +1,20 @@
+"""How the package speaks."""
+
+import warnings
+
+PREFIX = "lightning_ddp_patches: "
+
+
+def warn(message: str) -> None:
+    warnings.warn(PREFIX + message, stacklevel=2)
+
+
+def complain(message: str, fatal: bool) -> None:
+    if fatal:
+        raise RuntimeError(PREFIX + message)
+    warn(message)
+
+
+def first_few(names: "list[str]", limit: int = 8) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

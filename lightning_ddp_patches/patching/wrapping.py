@@ -1,0 +1,85 @@
+"""Wrapping that can be undone."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable, Dict, Tuple
+
+import wrapt
+
+# wrapt's convention: (wrapped, instance, args, kwargs).
+Wrapper = Callable[[Any, Any, Tuple[Any, ...], Dict[str, Any]], Any]
+
+_INHERITED = object()
+
+
+class Wraps:
+    """A set of wrapped attributes of modules, classes or instances, undone together."""
+
+    def __init__(self) -> None:
+        self._replaced: list[tuple[Any, str, Any, Any]] = []
+        self._active = True
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> Any:
+        # On a class, take the raw attribute: `getattr` would bind a classmethod.
+        holders = owner.__mro__ if isinstance(owner, type) else ()
+        inherited = [vars(holder)[name] for holder in holders if name in vars(holder)]
+        original = inherited[0] if inherited else getattr(owner, name)
+        replacement = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: self._active)
+        self._replace(owner, name, replacement)
+        return replacement
+
+    def wrap_everywhere(self, module: Any, name: str, wrapper: Wrapper, package: str) -> None:
+        """Wrap a function, and the aliases that the modules of `package` imported by name."""
+        original = getattr(module, name)
+        replacement = self.wrap(module, name, wrapper)
+        for module_name, other in list(sys.modules.items()):
+            if module_name.startswith(package + ".") and getattr(other, "__dict__", {}).get(name) is original:
+                self._replace(other, name, replacement)
+
+    def wrap_method(self, instance: Any, name: str, wrapper: Wrapper) -> None:
+        """Wrap a method, overrides included, for one object. The object stays picklable."""
+        if name in vars(instance):
+            self.wrap(instance, name, wrapper)
+            return
+
+        def for_instance(wrapped: Any, caller: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return wrapper(wrapped, caller, args, kwargs) if caller is instance else wrapped(*args, **kwargs)
+
+        self.wrap(type(instance), name, for_instance)
+
+    def undo(self) -> None:
+        # A wrapper that someone else has wrapped or copied since cannot be removed, so it goes inert.
+        self._active = False
+        while self._replaced:
+            owner, name, original, replacement = self._replaced.pop()
+            if vars(owner).get(name) is not replacement:
+                continue
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+    def _replace(self, owner: Any, name: str, replacement: Any) -> None:
+        self._replaced.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
+        setattr(owner, name, replacement)
+
+
+class SharedWraps:
+    """Wraps that are in place while at least one holder needs them."""
+
+    def __init__(self, install: Callable[[Wraps], None]) -> None:
+        self._install = install
+        self._holders = 0
+        self._wraps = Wraps()
+
+    def hold(self) -> None:
+        if not self._holders:
+            self._wraps = Wraps()
+            self._install(self._wraps)
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._wraps.undo()
