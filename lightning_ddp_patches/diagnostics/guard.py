@@ -46,6 +46,7 @@ class Guard:
         self._last_backward_was_local = False
         fit.on("synchronising_backward", lambda: self._on_backward(local=False))
         fit.on("local_backward", lambda: self._on_backward(local=True))
+        fit.on("bare_backward", self._on_backward)
         fit.on("stepped", self._on_manual_step)
         fit.on("on_train_batch_end", self._on_batch_end)
         fit.on("on_train_end", self._on_end)

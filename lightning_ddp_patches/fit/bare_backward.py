@@ -21,6 +21,7 @@ class BareBackward:
         fit.on("takeover", self._on_takeover)
         fit.on("synchronising_backward", self._on_backward)
         fit.on("local_backward", self._on_backward)
+        fit.on("bare_backward", self._on_bare_backward)
         fit.on("averaged", self._on_averaged)
         fit.on("gradients_due", self._settle)
         fit.on("stepped", self._on_stepped)
@@ -31,6 +32,11 @@ class BareBackward:
 
     def _on_backward(self) -> None:
         self._lightning_ran_backward = True
+
+    def _on_bare_backward(self, local: bool) -> None:
+        # In a step without `manual_backward`, this is the backward that ends an accumulation.
+        if self._driver and not local and not self._lightning_ran_backward:
+            self._driver.bare.update(self._driver.averager.pending)
 
     def _on_averaged(self, _: LightningDriver, indices: Collection[int]) -> None:
         if not self._fit.is_automatic:

@@ -15,7 +15,7 @@ from .fit import Fit
 
 
 class LightningDriver(Driver):
-    """Emits "training_step" before each one, and "averaged" with the parameters of each average."""
+    """Emits "training_step", "averaged" (driver, parameters), and "bare_backward" (whether under `no_sync`)."""
 
     def __init__(self, fit: Fit, takeover: Takeover) -> None:
         super().__init__(takeover.averager)
@@ -48,6 +48,10 @@ class LightningDriver(Driver):
         if synchronised:
             self._served = True
             self.takeover.is_armed = False
+
+    def after_unclaimed_backward(self) -> None:
+        if self._scope is None and self._awaits_backward and not self._fit.is_automatic:
+            self._fit.emit("bare_backward", not self.wrapper.require_backward_grad_sync)
 
     def on_local_gradient(self, index: int) -> None:
         if self._scope is None:

@@ -206,9 +206,10 @@ class Averager:
         for bucket in second_wave:
             deliver(bucket, dense)
 
-        sparse = {index: dims for result in results for index, dims in result.sparse.items() if index not in dense}
+        sparse = {index for result in results for index in result.sparse}.difference(dense)
         for index in sorted(sparse):
-            average_sparse(self.roster.parameters[index], sparse[index], transport)
+            dimensions = min(result.sparse[index] for result in results if index in result.sparse)
+            average_sparse(self.roster.parameters[index], dimensions, transport)
         # A hook may keep state by bucket, so its buckets never change.
         if layout.is_fragmented and not transport.hook:
             layout.rebuild(self._owners())

@@ -148,14 +148,15 @@ class Layout:
 
 def average_sparse(parameter: torch.Tensor, sparse_dim: int, transport: Transport) -> None:
     gradient = parameter.grad
-    if gradient is None:
+    # Zeroing a sparse tensor changes its sparse dimensions, and gloo needs the same on every rank.
+    if gradient is None or (gradient.is_sparse and not gradient._nnz()):
         gradient = torch.sparse_coo_tensor(
             parameter.new_empty((sparse_dim, 0), dtype=torch.int64),
             parameter.new_empty((0, *parameter.shape[sparse_dim:])),
             parameter.shape,
         )
-    elif not gradient.is_sparse:
-        gradient = gradient.to_sparse(sparse_dim)
+    elif not gradient.is_sparse or gradient.sparse_dim() != sparse_dim:
+        gradient = (gradient.to_dense() if gradient.is_sparse else gradient).to_sparse(sparse_dim)
     gradient = gradient.detach() / transport.group.size()
     dist.all_reduce(gradient, group=transport.group)
     parameter.grad = gradient

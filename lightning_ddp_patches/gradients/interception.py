@@ -38,6 +38,9 @@ class Driver:
     def after_backward(self, synchronised: bool) -> None:
         """A backward that concerned this wrapper has ended."""
 
+    def after_unclaimed_backward(self) -> None:
+        """A backward that this driver left alone has ended, whatever it reached."""
+
     def on_local_gradient(self, index: int) -> None:
         if not _running and not self._got_local_gradient and self.claim() is Claim.IF_REACHED:
             # This backward was started through an alias that we could not wrap.
@@ -118,6 +121,8 @@ def _backward(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         driver.after_backward(True)
     for driver, claim in claims.items():
         driver._catch_up(claim)
+        if claim is Claim.NONE:
+            driver.after_unclaimed_backward()
     return result
 
 

@@ -1,0 +1,131 @@
+"""The models, and the variants of each that are compared."""
+
+from functools import partial
+from typing import Callable, NamedTuple
+
+import pytorch_lightning as pl
+import torch
+from harness.program import checkpoint
+from harness.programs import Identity
+from harness.releases import rank_trainer
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Timed(pl.LightningModule):
+    def __init__(self, clock):
+        super().__init__()
+        self.clock = clock
+
+    def on_train_batch_start(self, *_):
+        self.clock.tick(self)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(range(self.clock.steps + 1))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+
+class Transformer(Timed):
+    """12 layers, 38 MB."""
+
+    def __init__(self, clock, around_layer=None):
+        super().__init__(clock)
+        self.embedding = nn.Linear(256, 256)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0) for _ in range(12))
+        self.around_layer = around_layer or (lambda layer, x: layer(x))
+
+    def training_step(self, *_):
+        x = self.embedding(torch.randn(32, 4, 256))
+        for layer in self.layers:
+            x = self.around_layer(layer, x)
+        return x[..., 0].pow(2).mean()
+
+
+class Tiny(Timed):
+    def __init__(self, clock, parameters):
+        super().__init__(clock)
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(parameters // 2))
+
+    def training_step(self, *_):
+        x = torch.randn(2, 4)
+        for layer in self.layers:
+            x = layer(x)
+        return x.pow(2).mean()
+
+
+def network():
+    """60 MB."""
+    return nn.Sequential(*(part for _ in range(15) for part in (nn.Linear(1000, 1000), nn.Tanh())))
+
+
+def gan_step(generator, critic, frozen_critic, optimizers, backward):
+    fake = generator(torch.randn(8, 1000))
+    optimizers[1].zero_grad()
+    backward(critic(torch.cat([torch.randn(8, 1000), fake.detach()])).pow(2).mean())
+    optimizers[1].step()
+    frozen_critic.requires_grad_(False)
+    optimizers[0].zero_grad()
+    backward((frozen_critic(fake) - 1).pow(2).mean())
+    optimizers[0].step()
+    frozen_critic.requires_grad_(True)
+
+
+class Gan(Timed):
+    def __init__(self, clock):
+        super().__init__(clock)
+        self.generator, self.critic = network(), network()
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(net.parameters(), lr=1e-3) for net in (self.generator, self.critic)]
+
+    def training_step(self, *_):
+        gan_step(self.generator, self.critic, self.critic, self.optimizers(), self.manual_backward)
+
+
+def gan_by_hand(clock):
+    gan = Gan(clock)
+    generator, critic = DistributedDataParallel(gan.generator), DistributedDataParallel(gan.critic)
+    optimizers = gan.configure_optimizers()
+    for _ in range(clock.steps + 1):
+        clock.tick(gan)
+        gan_step(generator, critic, gan.critic, optimizers, torch.Tensor.backward)
+
+
+def lightning(model, accumulate=1, **ddp):
+    ddp = {"find_unused_parameters": False, **ddp}
+    return lambda clock: rank_trainer(ddp=ddp, accumulate_grad_batches=accumulate).fit(model(clock))
+
+
+class Work(NamedTuple):
+    steps_per_block: int
+    ours: Callable
+    baselines: dict  # all run with the package off
+
+
+def against_strict_stock(model, **options):
+    train = lightning(model, **options)
+    return Work(2, train, {"stock, find_unused_parameters=False": train})
+
+
+def tiny(parameters, steps_per_block):
+    train = lightning(partial(Tiny, parameters=parameters), find_unused_parameters=True)
+    return Work(steps_per_block, train, {"stock, find_unused_parameters=True": train})
+
+
+_checkpointed = partial(Transformer, around_layer=checkpoint)
+_tolerant_gan = lightning(Gan, find_unused_parameters=True)
+
+WORKS = {
+    "transformer": against_strict_stock(Transformer),
+    "accumulation": against_strict_stock(Transformer, accumulate=2),
+    "function": against_strict_stock(partial(Transformer, around_layer=lambda layer, x: layer(Identity.apply(x)))),
+    "tiny-1000": tiny(1000, 6),
+    "tiny-10000": tiny(10000, 1),
+    "gan": Work(1, _tolerant_gan, {"torch by hand": gan_by_hand, "stock, find_unused_parameters=True": _tolerant_gan}),
+    "checkpointing": Work(
+        2, lightning(_checkpointed), {"stock, static_graph=True": lightning(_checkpointed, static_graph=True)}
+    ),
+}

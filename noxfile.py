@@ -1,0 +1,112 @@
+"""The project's tasks. `python3 dev.py NAME` runs one, and `-- ARGS` goes to its command."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+sys.path.insert(0, str(ROOT))
+
+from compat.stacks import STACKS  # noqa: E402
+
+nox.options.default_venv_backend = "uv"
+nox.options.error_on_missing_interpreters = True
+OLD_AND_NEW = ["1.6", "2.6"]
+RESULTS = ROOT / "out" / "matrix"
+
+
+@functools.lru_cache(maxsize=None)
+def wheel(session):
+    folder = ROOT / "out" / "wheel"
+    shutil.rmtree(folder, ignore_errors=True)
+    session.run("uv", "build", "--quiet", "--wheel", "--out-dir", str(folder), external=True)
+    return str(next(folder.glob("*.whl")))
+
+
+def interpreter(version):
+    """pyenv's, if it has one. Otherwise uv finds or downloads it."""
+    if shutil.which("pyenv"):
+        found = subprocess.run(["pyenv", "prefix", version], capture_output=True, text=True)
+        if found.returncode == 0:
+            return str(Path(found.stdout.strip(), "bin", "python"))
+    return version
+
+
+def in_stack(session, name, *arguments):
+    """Run Python in a stack's environment, with a fresh wheel of this checkout installed."""
+    stack = STACKS[name]
+    folder = ROOT / ".nox" / f"stack-{name}"
+    python, built_from = str(folder / "bin" / "python"), folder / "stack.txt"
+    run = functools.partial(session.run, external=True, env={"PYTHONPATH": None})
+    install = ["uv", "pip", "install", "--quiet", "--python", python]
+    if not built_from.exists() or built_from.read_text() != repr(stack):
+        run("uv", "venv", "--quiet", "--clear", "--python", interpreter(stack.python), str(folder))
+        pins = [*stack.pins.split(), *stack.examples.split(), "pytest"]
+        if stack.installer == "pip":
+            run(*install, "pip")
+            run(python, "-m", "pip", "install", "--quiet", "--no-compile", *pins)
+        else:
+            run(*install, *pins)
+        built_from.write_text(repr(stack))
+    run(*install, "--reinstall-package", "lightning-ddp-patches", wheel(session))
+    # Without this, every process that a test starts would compile torch again.
+    environment = {"PYTHONPATH": None, "PYTHONDONTWRITEBYTECODE": None}
+    session.run(python, *arguments, external=True, env=environment)
+
+
+def pytest_in(session, name, *arguments):
+    # The script, not `-m pytest`, which would import the checkout in place of the wheel.
+    in_stack(session, name, str(ROOT / ".nox" / f"stack-{name}" / "bin" / "pytest"), *arguments, *session.posargs)
+
+
+def on_stacks(names):
+    return nox.parametrize("stack", names, ids=names)
+
+
+@nox.session(venv_backend="none")
+@on_stacks(OLD_AND_NEW)
+def tests(session, stack):
+    pytest_in(session, stack)
+
+
+@nox.session(venv_backend="none")
+@on_stacks(list(STACKS))
+def matrix(session, stack):
+    os.environ["MATRIX_RESULTS"] = str(RESULTS / f"{stack}.json")
+    pytest_in(session, stack, "compat")
+
+
+@nox.session(venv_backend="none")
+def support_table(session):
+    """Write docs/support.md from the last matrix run. `-- --check` only compares."""
+    session.run(sys.executable, "-m", "compat.support_table", str(RESULTS), *session.posargs, external=True)
+
+
+@nox.session(venv_backend="none")
+def python(session):
+    """`-- STACK ARGS` runs Python in any stack, as in `-- 1.4 -m pytest tests`."""
+    in_stack(session, *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def demo(session):
+    in_stack(session, "1.6", "examples/demo.py")
+
+
+@nox.session(venv_backend="none")
+@on_stacks(OLD_AND_NEW)
+def benchmark(session, stack):
+    in_stack(session, stack, "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def lint(session):
+    session.install("ruff==0.17.8", "mypy==2.5.0", "wrapt", "packaging")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy", env={"PYTHONPATH": None})

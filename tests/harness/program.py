@@ -1,0 +1,237 @@
+"""A training program written without DDP, and three ways to run it: naively, by Lightning, and by patch_ddp."""
+
+import contextlib
+import inspect
+from types import SimpleNamespace
+
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
+
+import lightning_ddp_patches
+
+from .ranks import attempt, errors, launch
+from .releases import LIGHTNING, make_manual, manual_backward, optimizers_of, rank_trainer
+
+WIDTH = 16
+SEVERAL_BUCKETS = {"bucket_cap_mb": 0.001}  # about one layer each
+
+
+def block(outputs=WIDTH):
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, outputs))
+
+
+def checkpoint(function, x):
+    keywords = {"use_reentrant": True} if "use_reentrant" in inspect.signature(torch_checkpoint).parameters else {}
+    return torch_checkpoint(function, x if x.requires_grad else x.clone().requires_grad_(), **keywords)
+
+
+def no_loss():
+    return torch.zeros((), requires_grad=True)
+
+
+class Program(nn.Module):
+    """Has `loss(x, run)` for automatic optimization, or `step(x, optimizers, run)` for manual and plain."""
+
+    ranks, steps, accumulate = 2, 5, 1
+    plain = False
+    clip = 0
+    ddp = ()  # keyword arguments of the wrapper
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.middle, self.head = block(), block(), block(1)
+
+    def forward(self, x):
+        return self.head(self.middle(self.stem(x)))
+
+    def optimizers(self):
+        return [sgd(self)]
+
+    def prepare(self, wrapper):
+        """Called with the DDP wrapper before the first step."""
+
+    @property
+    def is_manual(self):
+        return hasattr(self, "step")
+
+
+def sgd(*modules):
+    # Momentum and weight decay tell a gradient that is None from one that is zero.
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
+
+
+def build(program):
+    torch.manual_seed(0)
+    return program()
+
+
+def batch(index):
+    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * index + dist.get_rank()))
+
+
+def weights(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def average(model):
+    """The contract, one parameter at a time."""
+    ignored = getattr(model, "kept_local", ())
+    for name, parameter in model.named_parameters():
+        gradient = parameter.grad
+        counts = torch.tensor([gradient is not None, gradient is not None and not gradient.is_sparse]).float()
+        dist.all_reduce(counts)
+        if counts[0] and name not in ignored:
+            total = torch.zeros_like(parameter) if gradient is None else gradient.detach().clone()
+            total = (total.to_dense() if total.is_sparse else total).contiguous()
+            dist.all_reduce(total)
+            total /= dist.get_world_size()
+            parameter.grad = total if counts[1] else total.to_sparse(1)
+
+
+def naive(program):
+    model = build(program)
+    optimizers = model.optimizers()
+    local = []
+
+    @contextlib.contextmanager
+    def no_sync():
+        local.append(True)
+        yield
+        local.pop()
+
+    def backward(loss, optimizer=None, **keywords):
+        loss.backward(**keywords)
+        if not local:
+            average(model)
+
+    for index in range(model.steps):
+        run = SimpleNamespace(rank=dist.get_rank(), index=index, model=model, no_sync=no_sync)
+        run.backward = run.bare_backward = backward
+        if model.is_manual:
+            model.step(batch(index), optimizers, run)
+            continue
+        for run.optimizer, optimizer in enumerate(optimizers):
+            with only_trainable(model, optimizer if optimizers[1:] else None):
+                loss = model.loss(batch(index), run)
+                if index % model.accumulate == 0:
+                    optimizer.zero_grad()
+                backward(no_loss() if loss is None else loss / model.accumulate)
+                if (index + 1) % model.accumulate == 0 or index + 1 == model.steps:
+                    if model.clip:
+                        nn.utils.clip_grad_value_(model.parameters(), model.clip)
+                    optimizer.step()
+    return weights(model)
+
+
+@contextlib.contextmanager
+def only_trainable(model, optimizer):
+    own = {id(each) for group in optimizer.param_groups for each in group["params"]} if optimizer else None
+    frozen = [each for each in model.parameters() if own and each.requires_grad and id(each) not in own]
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    yield
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+
+
+def module_for(model, package=pl):
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.program = model
+            if model.is_manual:
+                make_manual(self)
+
+        def configure_optimizers(self):
+            return model.optimizers()
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(range(model.steps))
+
+        def on_train_start(self):
+            model.prepare(self.trainer.model)
+
+        def configure_gradient_clipping(self, optimizer, *_, **__):
+            if model.clip:
+                nn.utils.clip_grad_value_(model.parameters(), model.clip)
+
+        def training_step(self, _, index):
+            return self.run_step(index, 0)
+
+        def run_step(self, index, optimizer):
+            run = SimpleNamespace(rank=dist.get_rank(), index=index, model=model, optimizer=optimizer, module=self)
+            run.no_sync = self.trainer.model.no_sync
+            run.backward = lambda loss, optimizer=None, **keywords: manual_backward(self, loss, optimizer, **keywords)
+            run.bare_backward = lambda loss, optimizer=None: loss.backward()
+            if not model.is_manual:
+                return model.loss(batch(index), run)
+            model.step(batch(index), optimizers_of(self), run)
+
+    class ModuleWithOptimizerIndex(Module):
+        def training_step(self, _, index, optimizer_idx):
+            return self.run_step(index, optimizer_idx)
+
+    if LIGHTNING < (1, 5) and model.clip:
+        Module.on_after_backward = lambda self: self.configure_gradient_clipping(None)
+    if model.is_manual:
+        del Module.configure_gradient_clipping
+    takes_index = len(model.optimizers()) > 1 and (LIGHTNING < (1, 3) or not model.is_manual)
+    return ModuleWithOptimizerIndex() if takes_index else Module()
+
+
+def fit(program, module=None, package=pl, **arguments):
+    """Train by Lightning, and return the module."""
+    module = module or module_for(build(program), package)
+    model = module.program
+    ddp = {**SEVERAL_BUCKETS, **dict(model.ddp)}
+    trainer = rank_trainer(model.is_manual, ddp, package=package, accumulate_grad_batches=model.accumulate, **arguments)
+    trainer.fit(module)
+    return module
+
+
+def by_patch_ddp(program):
+    model = build(program)
+    wrapper = lightning_ddp_patches.patch_ddp(DistributedDataParallel(model, **{**SEVERAL_BUCKETS, **dict(model.ddp)}))
+    model.prepare(wrapper)
+    optimizers = model.optimizers()
+    for index in range(model.steps):
+        run = SimpleNamespace(rank=dist.get_rank(), index=index, model=wrapper, no_sync=wrapper.no_sync)
+        run.backward = lambda loss, optimizer=None, **keywords: loss.backward(**keywords)
+        model.step(batch(index), optimizers, run)
+    return model
+
+
+def train(program):
+    return by_patch_ddp(program) if build(program).plain else fit(program).program
+
+
+def mismatch(expected, actual, exact=False):
+    tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-4, "atol": 1e-5}
+    return [name for name, value in expected.items() if not torch.allclose(actual[name], value, **tolerance)]
+
+
+def judge(ranks, kept_local=()):
+    """Each rank's value is (reference weights, trained weights). Returns "right", or what went wrong."""
+    if errors(ranks).strip():
+        return "hang" if all(rank.error in ("HANG", "") for rank in ranks) else "crash"
+    first = {name: value for name, value in ranks[0].value[1].items() if name not in kept_local}
+    if any(mismatch(first, rank.value[1], exact=True) for rank in ranks):
+        return "diverged"
+    return "wrong" if any(mismatch(*rank.value) for rank in ranks) else "right"
+
+
+def outcome(program, timeout=20, **settings):
+    ranks = attempt(lambda: (naive(program), weights(train(program))), program.ranks, timeout, **settings)
+    return judge(ranks, getattr(program, "kept_local", ()))
+
+
+def assert_right(program, how=train, **settings):
+    ranks = launch(lambda: (naive(program), weights(how(program))), program.ranks, **settings)
+    assert judge(ranks, getattr(program, "kept_local", ())) == "right"
+    assert not [message for rank in ranks for message in rank.said("diverged")]
+    return ranks

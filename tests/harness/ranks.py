@@ -1,0 +1,123 @@
+"""Runs a function on real gloo ranks, on loopback, within a time limit."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytorch_lightning
+import torch
+import torch.distributed as dist
+
+from lightning_ddp_patches import installation
+
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "MASTER_ADDR": "127.0.0.1",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+class Rank(NamedTuple):
+    value: Any = None
+    error: str = ""
+    warnings: tuple = ()
+
+    def said(self, words):
+        return [message for message in self.warnings if words in message]
+
+
+def switch(mode="on", skip=""):
+    """Apply the package anew, as an import with these settings would."""
+    os.environ.update(LIGHTNING_DDP_PATCHES=mode, LIGHTNING_DDP_PATCHES_SKIP=skip)
+    installation.undo()
+    installation.installations.clear()
+    installation.install(pytorch_lightning)
+
+
+def _main(function, rank, count, folder, settings):
+    os.chdir(folder)
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    value, error = None, ""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            switch(**settings)
+            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count)
+            value = function()
+        except BaseException:
+            error = traceback.format_exc()
+    Path(folder, f"{rank}.part").write_bytes(pickle.dumps(Rank(value, error, tuple(str(w.message) for w in caught))))
+    Path(folder, f"{rank}.part").rename(Path(folder, f"{rank}.pickle"))
+    os._exit(0)
+
+
+def attempt(function, count=2, timeout=60, **settings):
+    """Each rank's outcome. A rank that was killed, or had to be, has the error "HANG" or "DIED"."""
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [context.Process(target=_main, args=(function, r, count, folder, settings)) for r in range(count)]
+        try:
+            for process in ranks:
+                process.start()
+            deadline = time.monotonic() + timeout
+            for process in ranks:
+                wait([process.sentinel], max(0, deadline - time.monotonic()))
+                process.join(0.1)
+            lost = [Rank(error="HANG" if process.is_alive() else "DIED") for process in ranks]
+        finally:
+            for process in ranks:
+                if process.pid:
+                    process.kill()
+                    process.join()
+        files = [Path(folder, f"{rank}.pickle") for rank in range(count)]
+        return [pickle.loads(file.read_bytes()) if file.exists() else lost[r] for r, file in enumerate(files)]
+
+
+def launch(function, count=2, **options):
+    """As `attempt`, but every rank must succeed."""
+    ranks = attempt(function, count, **options)
+    assert not any(rank.error for rank in ranks), "\n".join(f"rank {r}: {rank.error}" for r, rank in enumerate(ranks))
+    return ranks
+
+
+def errors(ranks):
+    return "\n".join(rank.error for rank in ranks)
+
+
+def run_command(*command, cwd, timeout=180, **variables):
+    """Run a command in a process group of its own, and end whatever it leaves behind."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("LIGHTNING_DDP_PATCHES")}
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd,
+            env={**inherited, **LOOPBACK, **variables},
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        try:
+            process.wait(timeout)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, process.returncode, stdout.read(), stderr.read())
+
+
+def run_python(*arguments, **options):
+    return run_command(sys.executable, *arguments, **options)

@@ -1,0 +1,229 @@
+"""patch_ddp."""
+
+import copy
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import hooks, programs
+from harness.program import SEVERAL_BUCKETS, Program, assert_right, average, batch, block, build, mismatch, train
+from harness.ranks import attempt, errors, launch
+from harness.releases import TORCH
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ddp_patches import patch_ddp, undo
+
+
+def gradients(model):
+    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def expected_gradients(program=Program):
+    model = build(program)
+    model(batch(0)).sum().backward()
+    average(model)
+    return gradients(model)
+
+
+def assert_gradients(function):
+    for rank in launch(lambda: (expected_gradients(), function())):
+        assert rank.value[0].keys() == rank.value[1].keys()
+        assert not mismatch(*rank.value)
+
+
+@pytest.mark.parametrize("argument", [None, "ddp", torch.nn.Linear(1, 1), DistributedDataParallel])
+def test_anything_else_is_a_type_error(argument):
+    with pytest.raises(TypeError, match="DistributedDataParallel"):
+        patch_ddp(argument)
+
+
+def test_returns_the_wrapper_and_twice_is_harmless():
+    def twice():
+        wrapper = DistributedDataParallel(build(Program))
+        assert patch_ddp(patch_ddp(wrapper)) is wrapper
+        wrapper(batch(0)).sum().backward()
+        return gradients(wrapper.module)
+
+    assert_gradients(twice)
+
+
+def test_an_unknown_forward_is_refused_and_keeps_working():
+    class Custom(DistributedDataParallel):
+        def forward(self, x):
+            return super().forward(x)
+
+    def refused():
+        wrapper = Custom(build(Program))
+        with pytest.raises(RuntimeError, match="Custom overrides forward"):
+            patch_ddp(wrapper)
+        wrapper(batch(0)).sum().backward()
+        return gradients(wrapper.module)
+
+    assert_gradients(refused)
+
+
+@pytest.mark.skipif(TORCH < (1, 11), reason="static_graph= came in torch 1.11")
+def test_static_graph_is_refused_before_and_after():
+    def refused():
+        with pytest.raises(RuntimeError, match="static_graph"):
+            patch_ddp(DistributedDataParallel(block(), static_graph=True))
+        with pytest.raises(RuntimeError, match="static_graph"):
+            patch_ddp(DistributedDataParallel(block()))._set_static_graph()
+
+    launch(refused)
+
+
+def test_join_is_refused():
+    def joined():
+        wrapper = patch_ddp(DistributedDataParallel(block()))
+        with wrapper.join():
+            wrapper(batch(0)).sum().backward()
+
+    assert all("Join" in rank.error for rank in attempt(joined))
+
+
+def test_a_wrapper_without_the_call_is_stock():
+    def beside_a_patched_one():
+        patched, stock = patch_ddp(DistributedDataParallel(block())), DistributedDataParallel(build(Program))
+        assert isinstance(stock.reducer, dist.Reducer)
+        stock(batch(0)).sum().backward()
+        assert gradients(patched.module) == {}
+        return gradients(stock.module)
+
+    assert_gradients(beside_a_patched_one)
+
+
+def test_no_sync_counts_as_it_stood_at_forward():
+    def local_then_synchronised():
+        wrapper = patch_ddp(DistributedDataParallel(build(Program)))
+        with wrapper.no_sync():
+            loss = wrapper(batch(0)).sum()
+        loss.backward()
+        local = gradients(wrapper.module)
+        loss = wrapper(batch(0)).sum() * 0
+        with wrapper.no_sync():
+            loss.backward()
+        return local, gradients(wrapper.module), expected_gradients()
+
+    first, second = launch(local_then_synchronised)
+    assert mismatch(first.value[0], second.value[0])
+    assert not mismatch(first.value[2], first.value[1])
+
+
+@pytest.mark.parametrize("same_graph", [True, False])
+def test_several_wrappers_in_one_backward(same_graph):
+    class Parts(Program):
+        def step(self, x, optimizers, run):
+            stem, middle, head = getattr(self, "wrappers", (self.stem, self.middle, self.head))
+            hidden = stem(x)
+            if same_graph or run.rank:
+                hidden = middle(hidden)
+            else:
+                hidden = self.middle[0](hidden)
+            programs.descend(run, head(hidden).pow(2).mean(), optimizers[0])
+
+    def how(program):
+        model = build(program)
+        model.wrappers = [patch_ddp(DistributedDataParallel(part, **SEVERAL_BUCKETS)) for part in model.children()]
+        optimizers = model.optimizers()
+        for index in range(model.steps):
+            run = SimpleNamespace(rank=dist.get_rank(), backward=lambda loss, _: loss.backward())
+            model.step(batch(index), optimizers, run)
+        return model
+
+    assert_right(Parts, how)
+
+
+def test_a_wrapper_on_some_of_the_ranks():
+    def on_two_of_three():
+        group = dist.new_group([1, 2])
+        if dist.get_rank() == 0:
+            return None
+        model = torch.nn.Linear(1, 1, bias=False)
+        wrapper = patch_ddp(DistributedDataParallel(model, process_group=group))
+        (wrapper.module.weight.sum() * dist.get_rank()).backward()
+        return model.weight.grad.item()
+
+    assert [rank.value for rank in launch(on_two_of_three, 3)] == [None, 1.5, 1.5]
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_a_communication_hook_from_before_or_after(before):
+    def hooked():
+        wrapper, log = DistributedDataParallel(build(Program), **SEVERAL_BUCKETS), []
+        if before:
+            hooks.register(wrapper, log, hooks.logging_hook)
+        patch_ddp(wrapper)
+        if not before:
+            hooks.register(wrapper, log, hooks.logging_hook)
+        wrapper(batch(0)).sum().backward()
+        assert sum(log) == sum(each.numel() for each in wrapper.parameters())
+        return gradients(wrapper.module)
+
+    def without_lightning():
+        undo()  # Lightning's patches see every hook registered. A plain program has none of them
+        return hooked()
+
+    assert_gradients(hooked)
+    if before and TORCH < (1, 10):
+        assert "registered after patch_ddp" in errors(attempt(without_lightning))
+    else:
+        assert_gradients(without_lightning)
+
+
+@pytest.mark.skipif(TORCH < (1, 10), reason="the hook needs NCCL")
+def test_torchs_own_compression_hook():
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    def compressed(patch):
+        wrapper = patch(DistributedDataParallel(build(Program)))
+        wrapper.register_comm_hook(None, fp16_compress_hook)
+        wrapper(batch(0)).sum().backward()
+        return gradients(wrapper.module)
+
+    for rank in launch(lambda: (compressed(lambda wrapper: wrapper), compressed(patch_ddp))):
+        assert not mismatch(*rank.value, exact=True)
+
+
+def test_the_old_reducer_goes_at_once_and_the_rest_with_the_wrapper():
+    def freed():
+        stock_backward = torch.autograd.backward
+        wrapper = DistributedDataParallel(block())
+        reducer, parameter = weakref.ref(wrapper.reducer), weakref.ref(wrapper.module[0].weight)
+        patch_ddp(wrapper)(batch(0)).sum().backward()
+        assert reducer() is None
+        del wrapper
+        gc.collect()
+        return parameter() is None and torch.autograd.backward is stock_backward
+
+    assert all(rank.value for rank in launch(freed))
+
+
+def test_a_deep_copy_is_a_working_stock_wrapper():
+    def copied():
+        wrapper = copy.deepcopy(patch_ddp(DistributedDataParallel(build(Program))))
+        wrapper(batch(0)).sum().backward()
+        return gradients(wrapper.module)
+
+    assert_gradients(copied)
+
+
+def test_without_a_gloo_route_the_votes_use_the_wrappers_own_group():
+    def how(program):
+        def unreachable(*_):
+            raise RuntimeError("no route")
+
+        dist.ProcessGroupGloo = unreachable
+        return train(program)
+
+    for program in (programs.Sac, programs.NoneOnOneRank, programs.BareBackward):
+        assert assert_right(program, how)[0].said("GLOO_SOCKET_IFNAME")
+
+
+@pytest.mark.parametrize("mode", ["off", "audit"])
+def test_does_nothing_when_switched_off(mode):
+    ranks = launch(lambda: isinstance(patch_ddp(DistributedDataParallel(block())).reducer, dist.Reducer), mode=mode)
+    assert all(rank.value for rank in ranks)

@@ -1,0 +1,105 @@
+"""Mixed precision and torch.compile."""
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import programs
+from harness.program import assert_right, build, fit, mismatch, module_for, naive, no_loss, weights
+from harness.ranks import launch
+from harness.releases import LIGHTNING, TORCH
+
+needs_compile = pytest.mark.skipif(TORCH < (2, 4), reason="torch.compile on every Python of the matrix")
+needs_cpu_scaler = pytest.mark.skipif(TORCH < (2, 3), reason="GradScaler runs on the CPU from torch 2.3")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="no bf16 on the CPU")
+def test_bf16_autocast():
+    class Reference(programs.SharedCheckpoint):
+        def loss(self, x, run):
+            with torch.autocast("cpu", dtype=torch.bfloat16):
+                return super().loss(x, run)
+
+    precision = "bf16-mixed" if LIGHTNING >= (2, 0) else "bf16"
+
+    def both():
+        trained = weights(fit(programs.SharedCheckpoint, precision=precision).program)
+        return mismatch(naive(Reference), trained), mismatch(naive(programs.SharedCheckpoint), trained)
+
+    for rank in launch(both):
+        assert rank.value[0] == []
+        assert rank.value[1]  # it did run in bf16
+
+
+def with_scaler(program):
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+
+    class Scaled(pl.plugins.MixedPrecision):
+        def forward_context(self):  # only the scaler is under test
+            return torch.autocast("cpu", enabled=False)
+
+    module = fit(program, plugins=[Scaled("16-mixed", "cpu", scaler)])
+    assert scaler.get_scale() == 2.0
+    return module.program
+
+
+class SkipsOverflows(torch.optim.SGD):
+    def step(self, closure=None):
+        if all(each.grad is None or each.grad.isfinite().all() for each in self.param_groups[0]["params"]):
+            super().step(closure)
+
+
+class Overflows(programs.SharedCheckpoint):
+    """Rank 1 overflows in step 1, and rank 0 has no loss in step 3."""
+
+    def optimizers(self):
+        return [SkipsOverflows(self.parameters(), lr=0.05, momentum=0.9)]
+
+    def loss(self, x, run):
+        if (run.index, run.rank) == (3, 0):
+            return None
+        return super().loss(x, run) * (float("inf") if (run.index, run.rank) == (1, 1) else 1)
+
+
+@needs_cpu_scaler
+def test_an_overflow_on_one_rank_is_skipped_by_all():
+    assert_right(Overflows, with_scaler)
+
+
+@needs_cpu_scaler
+@pytest.mark.parametrize("bare", [False, True])
+def test_the_same_under_manual_optimization(bare):
+    class Manual(Overflows):
+        def step(self, x, optimizers, run):
+            loss = self.loss(x, run)
+            loss = no_loss() if loss is None else loss
+            optimizers[0].zero_grad()
+            if bare and hasattr(run, "module"):
+                run.module.trainer.precision_plugin.scaler.scale(loss).backward()
+            else:
+                run.backward(loss)
+            optimizers[0].step()
+
+    assert_right(Manual, with_scaler)
+
+
+@needs_compile
+@pytest.mark.parametrize("program", [programs.Unused, programs.Gan])
+def test_a_compiled_module(program):
+    def how(program):
+        compiled = torch.compile(module_for(build(program)), backend="aot_eager")
+        trained = fit(None, compiled).program
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        return trained
+
+    assert_right(program, how, timeout=180)
+
+
+@needs_compile
+def test_a_compiled_plain_wrapper():
+    class Compiled(programs.Ppo):
+        def step(self, x, optimizers, run):
+            if run.model is not self:
+                run.model = torch.compile(run.model, backend="aot_eager")
+            super().step(x, optimizers, run)
+
+    assert_right(Compiled, timeout=180)

@@ -1,0 +1,266 @@
+"""A run that is right on stock ends on the same bits, and keeps what DDP gave it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import hooks, programs
+from harness.program import WIDTH, assert_right, batch, build, fit, mismatch, module_for, naive, train, weights
+from harness.ranks import launch
+from harness.releases import LIGHTNING, TORCH
+from torch import nn
+
+
+def assert_same_bits(function):
+    stock, patched = (launch(function, mode=mode) for mode in ("off", "on"))
+    for before, after in zip(stock, patched):
+        assert list(before.value) == list(after.value)
+        assert not mismatch(before.value, after.value, exact=True)
+        assert not after.said("lightning_ddp_patches")
+    return patched
+
+
+class WithBuffers(programs.Healthy):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+
+
+class WithRoundingHook(programs.Healthy):
+    def prepare(self, wrapper):
+        hooks.register(wrapper, None, hooks.rounding_hook)
+
+
+class AccumulatingAsViews(programs.Accumulating):
+    ddp = (("gradient_as_bucket_view", True),)
+
+
+class AlternatingAndAccumulating(programs.AlternatingOptimizers):
+    accumulate, steps = 2, 6
+
+    def loss(self, x, run):
+        return (self(x) - run.optimizer).pow(2).mean()
+
+
+class ManualWithBuffers(WithBuffers):
+    ddp = programs.FIND_UNUSED
+
+    def step(self, x, optimizers, run):
+        programs.descend(run, self(x).pow(2).mean(), optimizers[0])
+
+
+class ToggledAccumulation(programs.Gan):
+    ddp, steps = programs.FIND_UNUSED, 6
+
+    def step(self, x, optimizers, run):
+        for number, optimizer in enumerate(optimizers):
+            with optimizer.toggle_model(sync_grad=run.index % 2 == 1):
+                run.backward((self(x) - number).pow(2).mean())
+                if run.index % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+
+class LocalSgd(programs.Program):
+    """The ranks differ on purpose."""
+
+    def step(self, x, optimizers, run):
+        with run.no_sync():
+            programs.descend(run, self(x).pow(2).mean(), optimizers[0])
+
+
+class SparseOnEveryRank(programs.SparseEmbedding):
+    def loss(self, x, run):
+        return self(x + self.table(x.argmax(1) % 10)).pow(2).mean()
+
+
+def needs(condition, program):
+    return pytest.param(program, marks=pytest.mark.skipif(not condition, reason="not right on this stock release"))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        programs.Healthy,
+        programs.Accumulating,
+        programs.HarmlessFunction,
+        programs.CollectiveInBackward,
+        programs.Checkpointed,
+        WithBuffers,
+        WithRoundingHook,
+        AccumulatingAsViews,
+        SparseOnEveryRank,
+        needs(LIGHTNING < (2, 0), AlternatingAndAccumulating),
+        needs(LIGHTNING >= (1, 1), ManualWithBuffers),
+        needs(LIGHTNING >= (1, 2), ToggledAccumulation),
+        needs(LIGHTNING >= (1, 2), LocalSgd),
+    ],
+)
+def test_same_bits_and_same_keys(program):
+    assert_same_bits(lambda: fit(program).state_dict())
+
+
+def test_the_rounding_hook_leaves_its_mark():
+    for rank in launch(lambda: mismatch(naive(WithRoundingHook), weights(train(WithRoundingHook)))):
+        assert rank.value
+
+
+def test_a_second_pass_through_the_wrapper_is_averaged_as_on_stock():
+    def sharpness_aware():
+        module = module_for(build(programs.Healthy))
+
+        def on_train_batch_end(self, *_):
+            self.trainer.model(None, 7).backward()
+            self.trainer.optimizers[0].step()
+            self.zero_grad()
+
+        def forward(self, _, index):  # 2.x reaches this, earlier releases `training_step`
+            return self.training_step(None, index)
+
+        type(module).on_train_batch_end, type(module).forward = on_train_batch_end, forward
+        return weights(fit(None, module))
+
+    ranks = assert_same_bits(sharpness_aware)
+    assert not mismatch(ranks[0].value, ranks[1].value, exact=True)
+
+
+class Overlap:
+    """Logs the buckets, and the first layer's gradient, which is among the last to come."""
+
+    def prepare(self, wrapper):
+        self.log = []
+        hooks.register(wrapper, self.log, hooks.logging_hook)
+        self.stem[0].bias.register_hook(lambda _: self.log.append("first layer"))
+
+    def loss(self, x, run):
+        self.log.clear()
+        return super().loss(x, run)
+
+
+def buckets_before_the_first_layer(program):
+    log = train(type("Watched", (Overlap, program), {})).log
+    return log.index("first layer")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        programs.Healthy,
+        programs.Accumulating,
+        programs.HarmlessFunction,
+        programs.CollectiveInBackward,
+        programs.Unused,
+        needs(TORCH >= (1, 9), programs.Checkpointed),
+        needs(TORCH >= (1, 9), programs.SharedCheckpoint),
+    ],
+)
+def test_buckets_leave_before_backward_ends(program):
+    for rank in launch(lambda: buckets_before_the_first_layer(program)):
+        assert rank.value >= 1
+
+
+def test_a_gan_sends_each_network_once_a_step():
+    class Counted(programs.Gan):
+        def prepare(self, wrapper):
+            self.log = []
+            hooks.register(wrapper, self.log, hooks.logging_hook)
+
+        def step(self, x, optimizers, run):
+            fake = self.stem(x)
+            self.update(run, self.score(fake.detach()).pow(2).mean(), optimizers[1])
+            critic = nn.ModuleList([self.middle, self.head]).requires_grad_(False)
+            self.update(run, self.score(fake).mean(), optimizers[0])
+            critic.requires_grad_(True)
+
+    size = sum(parameter.numel() for parameter in Counted().parameters())
+    assert [rank.value for rank in launch(lambda: sum(train(Counted).log))] == [size * Counted.steps] * 2
+
+
+def test_gradients_are_views_of_the_buckets():
+    class Views(AccumulatingAsViews):
+        def prepare(self, wrapper):
+            self.buckets = {}
+
+            def hook(_, bucket):
+                flat = hooks.buffer_of(bucket)
+                self.buckets[flat.data_ptr()] = flat.data_ptr() + 4 * flat.numel()
+                return hooks.logging_hook([], bucket)
+
+            hooks.register(wrapper, None, hook)
+            self.stem[0].weight.register_hook(lambda _: setattr(self, "seen", self.stem[0].weight.grad))
+
+    def inside_a_bucket():
+        model = train(Views)
+        last = model.stem[0].weight.grad
+        address = (model.seen if last is None else last).data_ptr()
+        return any(start <= address < end for start, end in model.buckets.items())
+
+    assert all(rank.value for rank in launch(inside_a_bucket))
+
+
+def test_buffers_are_broadcast_at_each_forward():
+    class Marked(programs.Healthy):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mark", torch.zeros(()))
+            self.seen = []
+
+        def loss(self, x, run):
+            self.seen.append(self.mark.item())
+            self.mark += 1 + 10 * run.rank
+            return super().loss(x, run)
+
+    assert [rank.value for rank in launch(lambda: train(Marked).seen)] == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_tensor_hooks_see_each_local_gradient_once_and_nothing_else():
+    class Hooked(programs.LocalThenSynchronising):
+        def __init__(self):
+            super().__init__()
+            self.seen = []
+            for name, parameter in self.named_parameters():
+                parameter.register_hook(lambda gradient, name=name: self.seen.append((name, gradient is None)))
+
+    def both():
+        reference = build(Hooked)
+        naive(lambda: reference)
+        return reference.seen, train(Hooked).seen
+
+    for rank in launch(both):
+        assert rank.value[0] == rank.value[1] != []
+
+
+@pytest.mark.skipif(TORCH < (1, 8) or LIGHTNING < (1, 3), reason="DDP cannot be told to ignore a parameter")
+def test_ignored_parameters_stay_local():
+    class Personal(programs.SharedCheckpoint):
+        kept_local = ("head.2.weight",)
+
+    def how(program):
+        module = module_for(build(program))
+        prefix = "module." if LIGHTNING < (1, 6, 1) else ""
+        module._ddp_params_and_buffers_to_ignore = [f"{prefix}program.head.2.weight", "program.head.2.weight"]
+        return fit(None, module).program
+
+    first, second = assert_right(Personal, how)
+    assert mismatch(first.value[1], second.value[1]) == ["head.2.weight"]
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="these hooks came in 1.4")
+def test_a_backward_that_one_rank_runs_in_a_callback_stays_local():
+    def how(program):
+        module = module_for(build(program))
+
+        def saliency(self, *_):
+            if dist.get_rank() == 0:
+                kept = [parameter.grad for parameter in self.parameters()]
+                for parameter in self.parameters():
+                    parameter.grad = None
+                self.program(batch(9)).sum().backward()
+                for parameter, gradient in zip(self.parameters(), kept):
+                    parameter.grad = gradient
+
+        for hook in ("on_before_backward", "on_after_backward", "on_train_batch_end"):
+            setattr(type(module), hook, saliency)
+        return fit(None, module).program
+
+    assert_right(programs.Healthy, how)
+    assert_right(programs.Gan, how)
