@@ -11,20 +11,11 @@ from ..patching.messages import PREFIX
 from .ballot import Topic
 from .buckets import Bucket, Layout, Transport, average_sparse
 from .council import Council, PeerFailed
-from .dispatch import Dispatch
+from .dispatch import Dispatch, Intent
 from .forecast import Forecast
 from .graph import NO_GRAPH, Graph
 from .roster import Reach, Roster, averaged_parameters
 from .torch_versions import bucket_limits
-
-
-class _Intent(NamedTuple):
-    """A rank's vote before backward."""
-
-    buckets: list[int]
-    signature: int | None  # None if the graph is known to hide gradients
-    may_communicate: bool
-    roster_is_stale: bool
 
 
 class _Result(NamedTuple):
@@ -77,6 +68,9 @@ class Averager:
     def begin(self, graph: Graph, reach: Reach, alone: bool = True, only: Collection[int] | None = None) -> None:
         """Agree on the buckets to send, and on whether they may leave during backward."""
         self.council.convene()
+        if reach.stale:
+            self.roster.enrol([])
+            reach = self.roster.reach(graph)._replace(stale=True)
         parameters = self.roster.parameters
         self.pending = {index: None for index in self.pending if parameters[index].grad is not None}
         if only is None:
@@ -86,27 +80,15 @@ class Averager:
 
         expected = self._forecast.expect(reach)
         homes = set(map(self.layout.home.get, [*(expected or reach.visible), *self._due]))
-        intent = _Intent(
+        intent = Intent(
             buckets=sorted(bucket.index for bucket in homes if bucket),
             signature=reach.signature if expected is reach.visible else None,
             # Another wrapper's buckets are foreign collectives too.
             may_communicate=self._forecast.may_communicate(reach) or not alone,
             roster_is_stale=reach.stale or self._optimizer_sizes != self._measure_optimizers(),
         )
-        intents = self.council.vote(Topic.BACKWARD, intent)
-        if any(other.roster_is_stale for other in intents):
-            self._update_roster(reach.stale)
-            self.begin(graph, self.roster.reach(graph), alone, only)
-            return
-
-        plan = [self.layout.buckets[index] for index in sorted({i for other in intents for i in other.buckets})]
         self._reach, self._postponing = reach, only is None
-        self.dispatch = Dispatch(plan, self.layout.home, self.transport, self.council.count_collectives)
-        # Among a backward's own collectives, buckets keep one order only if the ranks run the same graph.
-        order_matters = any(other.may_communicate for other in intents)
-        same_graph = intent.signature is not None and all(other.signature == intent.signature for other in intents)
-        if expected is not None and (same_graph or not order_matters):
-            self.dispatch.overlap(expected, stop_at_reentry=order_matters)
+        self.dispatch = Dispatch(self.council, self.layout, self.transport, intent, expected)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -115,8 +97,10 @@ class Averager:
         if dispatch.arrivals:
             self._forecast.learn(self._reach, dispatch.arrivals, dispatch.saw_other_collectives)
         dispatch.send_rest()
-        touched = list(dict.fromkeys([*dispatch.arrivals, *self._due]))
         try:
+            if dispatch.roster_is_stale:
+                self._due += self._update_roster(self._reach.stale)
+            touched = list(dict.fromkeys([*dispatch.arrivals, *self._due]))
             results = self.council.vote(Topic.BACKWARD_DONE, self._result(touched, dispatch))
         except PeerFailed as failure:
             self._call_off(dispatch)
@@ -227,9 +211,8 @@ class Averager:
     def _measure_optimizers(self) -> list[tuple[int, int]]:
         return [(id(each), sum(len(group["params"]) for group in each.param_groups)) for each in self.optimizers()]
 
-    def _update_roster(self, moved: bool) -> None:
-        """Take in parameters that every rank has added to the model and to an optimizer."""
-        self._optimizer_sizes = self._measure_optimizers()
+    def _update_roster(self, moved: bool) -> list[int]:
+        """Take in, and return, the parameters that every rank has added to the model and to an optimizer."""
         trained = {id(parameter) for optimizer in self.optimizers() for parameter in parameters_of(optimizer)}
         added = {
             (name, tuple(parameter.shape)): parameter
@@ -238,7 +221,8 @@ class Averager:
         }
         answers = self.council.vote(Topic.NEW_PARAMETERS, (list(added), moved))
         common = [added[key] for key in sorted(set(added).intersection(*(keys for keys, _ in answers)))]
+        self._optimizer_sizes = self._measure_optimizers()
         self.roster.enrol(common)
-        self.pending.update(dict.fromkeys(sorted(self.roster.indices(common))))
         if any(moved for _, moved in answers):
             self.layout.rebuild(self._owners())
+        return sorted(self.roster.indices(common))

@@ -73,10 +73,13 @@ class Outcome(enum.Enum):
     WAIT = enum.auto()  # a rank is still on its way: vote again
     DROPPED = enum.auto()
     OUT_OF_STEP = enum.auto()
+    PEER_FAILED = enum.auto()
 
 
 def outcome(row: list[Ballot], mine: Ballot) -> Outcome:
     """Ranks that cast the same ballot get the same outcome, and OUT_OF_STEP is the same for all."""
+    if any(ballot.topic is Topic.BACKWARD_FAILED for ballot in row):
+        return Outcome.PEER_FAILED
     comparable = all(ballot.place.comparable for ballot in row)
     furthest = max(ballot.place[:3] for ballot in row)
     # A stalled rank with more collectives is inside one that the voters have not reached.

@@ -19,6 +19,11 @@ class Transport(NamedTuple):
     hook: CommHook | None
     as_views: bool  # gradient_as_bucket_view
 
+    @property
+    def scale(self) -> float:
+        """What a gradient is multiplied by on its way into a bucket. A hook divides by itself."""
+        return 1.0 if self.hook else 1.0 / int(self.group.size())
+
 
 class Bucket:
     def __init__(self, index: int, members: list[int], parameters: list[torch.Tensor]) -> None:
@@ -30,14 +35,25 @@ class Bucket:
             strides = torch.empty_like(parameter).stride()  # as autograd lays the gradient out
             self._views.append(self._flat.as_strided(parameter.shape, strides, offset))
             offset += parameter.numel()
+        self.is_large = offset >= _SMALL * len(members)
+        self._position = {member: position for position, member in enumerate(members)}
         self._flight: Any = None
         self.lent: dict[int, torch.Tensor] = {}  # gradients that are views, while they are in flight
 
-    def send(self, transport: Transport, is_last: bool) -> None:
+    def pack_one(self, member: int, scale: float) -> bool:
+        """Copy one gradient in while it is still in the processor's cache. Returns whether it did."""
+        position = self._position[member]
+        gradient = self.parameters[position].grad
+        if gradient is None or gradient.is_sparse or gradient.requires_grad or self._flight:
+            return False
+        torch.mul(gradient, scale, out=self._views[position])
+        return True
+
+    def send(self, transport: Transport, is_last: bool, packed: Container[int] = ()) -> None:
         """Start averaging. Unless gradients are views, the local ones stay whole, so this can be redone."""
         self.wait()
         with torch.no_grad():
-            self._pack(1.0 if transport.hook else 1.0 / transport.group.size())
+            self._pack(transport.scale, packed)
             if transport.as_views:
                 self._lend()
             if transport.hook:
@@ -79,9 +95,11 @@ class Bucket:
             elif member in touched or late is not None:
                 parameter.grad = view.detach()
 
-    def _pack(self, scale: float) -> None:
+    def _pack(self, scale: float, packed: Container[int]) -> None:
         targets, sources = [], []
-        for parameter, view in zip(self.parameters, self._views):
+        for member, parameter, view in zip(self.members, self.parameters, self._views):
+            if member in packed:
+                continue
             gradient = parameter.grad
             if gradient is None:
                 view.zero_()
@@ -90,12 +108,12 @@ class Bucket:
                 gradient = parameter.grad = gradient.to_dense()
             targets.append(view)
             sources.append(gradient)
-        if self._flat.numel() < _SMALL * len(self._views):
-            copy_each(targets, sources)
-            self._flat.mul_(scale)
-        else:
+        if self.is_large:
             for view, gradient in zip(targets, sources):
                 torch.mul(gradient, scale, out=view)
+        else:
+            copy_each(targets, sources)
+            self._flat.mul_(scale)
 
     def _lend(self) -> None:
         # With `grad` cleared, a late gradient lands in a new tensor and not in memory that is in flight.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 import threading
-from typing import Any, TypeVar
+from typing import Any, Callable, TypeVar
 
 import torch
 
@@ -28,9 +28,15 @@ class Council:
         self.count_collectives = collective_counter(group)
         self._line = Line(group, device)
         self._lock = threading.Lock()
+        self._is_voting = False
         self._closed = threading.Event()
         self._watchdog: threading.Thread | None = None
         self.adjourn()
+
+    @property
+    def is_private(self) -> bool:
+        """Whether a vote may be outstanding while other collectives run."""
+        return self._line.is_private
 
     def convene(self) -> None:
         """Until `adjourn`, ranks are known to be together, so the watchdog stays silent."""
@@ -42,30 +48,40 @@ class Council:
 
     def vote(self, topic: Topic, answer: _Answer, subject: int = 0) -> list[_Answer]:
         """Every rank's answer, by rank. Empty if the topic is not binding and some rank did not come."""
+        return self.cast(topic, answer, subject)()
+
+    def cast(self, topic: Topic, answer: _Answer, subject: int = 0) -> Callable[[], list[_Answer]]:
+        """Vote without waiting. The function returned gives the result, and must be called before the next vote."""
         data = pickle.dumps(answer, protocol=4)
         digest = int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
         mine = Ballot(topic, subject, self._collectives(), len(data), digest, self.place)
-        encoded = mine.encode()
         with self._lock:
+            self._is_voting = True
+            parcel = self._line.send(mine.encode())
+        return lambda: self._count(parcel, mine, answer, data)
+
+    def _count(self, parcel: Parcel, mine: Ballot, answer: _Answer, data: bytes) -> list[_Answer]:
+        try:
             while True:
-                rows = self._receive(self._line.send(encoded), mine)
-                if rows.count(encoded) == len(rows):
+                rows = self._receive(parcel, mine)
+                if rows.count(mine.encode()) == len(rows):
                     return [answer] * len(rows)
                 row = [Ballot.decode(values) for values in rows]
-                failed = [f"rank {rank}" for rank, ballot in enumerate(row) if ballot.topic is Topic.BACKWARD_FAILED]
-                if failed:
-                    raise PeerFailed(", ".join(failed))
                 verdict = outcome(row, mine)
-                if verdict is Outcome.MET:
-                    return self._gather(data, row, mine)
-                if verdict is Outcome.DROPPED:
-                    return []
-                if verdict is Outcome.OUT_OF_STEP:
-                    raise RuntimeError(
-                        f"{PREFIX}the ranks are out of step ({describe_row(row)}). Every rank must run the same "
-                        "synchronising backwards on the same steps. To let one rank sit a backward out, give it "
-                        "torch.zeros((), requires_grad=True) as its loss."
-                    )
+                if verdict is not Outcome.WAIT:
+                    break
+                parcel = self._line.send(mine.encode())
+            if verdict is Outcome.PEER_FAILED:
+                raise PeerFailed(", ".join(f"rank {rank}" for rank, ballot in enumerate(row) if ballot.topic.is_note))
+            if verdict is Outcome.OUT_OF_STEP:
+                raise RuntimeError(
+                    f"{PREFIX}the ranks are out of step ({describe_row(row)}). Every rank must run the same "
+                    "synchronising backwards on the same steps. To let one rank sit a backward out, give it "
+                    "torch.zeros((), requires_grad=True) as its loss."
+                )
+            return self._gather(data, row, mine) if verdict is Outcome.MET else []
+        finally:
+            self._is_voting = False
 
     def note(self, topic: Topic) -> None:
         self._line.send(Ballot(topic, 0, self._collectives(), 0, 0, self.place).encode())
@@ -102,10 +118,8 @@ class Council:
         while not self._closed.wait(1):
             previous, state = state, (self.place, self._collectives())
             seconds_still, told = (seconds_still + 1, told) if state == previous else (0, False)
-            if seconds_still >= _STALL_SECONDS and not told and self._lock.acquire(blocking=False):
-                try:
-                    if not self._in_session and self._line.is_idle:
-                        self.note(Topic.STALLED)
-                        told = True
-                finally:
-                    self._lock.release()
+            with self._lock:
+                is_free = not self._in_session and not self._is_voting and self._line.is_idle
+                if seconds_still >= _STALL_SECONDS and is_free and not told:
+                    self.note(Topic.STALLED)
+                    told = True

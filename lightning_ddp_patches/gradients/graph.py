@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any, Iterable, NamedTuple
 
 import torch
@@ -21,7 +22,18 @@ NO_GRAPH = Graph([], None)
 def survey(tensors: Any, inputs: Any) -> Graph:
     # A root is a tensor or a GradientEdge.
     roots = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in _each(tensors)]
-    stack = [root for root in roots if root is not None]
+    # The walk makes an object for every node and frees them all. Collecting in between doubles its time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        landmarks = _landmarks([root for root in roots if root is not None])
+    finally:
+        if was_collecting:
+            gc.enable()
+    return Graph(landmarks, None if inputs is None else frozenset(map(id, _each(inputs))))
+
+
+def _landmarks(stack: list[Any]) -> list[Any]:
     seen = {None, *stack}
     landmarks = []
     while stack:
@@ -33,7 +45,7 @@ def survey(tensors: Any, inputs: Any) -> Graph:
             if child not in seen:
                 seen.add(child)
                 stack.append(child)
-    return Graph(landmarks, None if inputs is None else frozenset(map(id, _each(inputs))))
+    return landmarks
 
 
 def _each(tensors: Any) -> Iterable[Any]:
