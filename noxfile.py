@@ -1,10 +1,12 @@
 """The project's tasks. `python3 dev.py NAME` runs one, and `-- ARGS` goes to its command."""
 
+import atexit
 import functools
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -22,8 +24,8 @@ RESULTS = ROOT / "out" / "matrix"
 
 @functools.lru_cache(maxsize=None)
 def wheel(session):
-    folder = ROOT / "out" / "wheel"
-    shutil.rmtree(folder, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
     session.run("uv", "build", "--quiet", "--wheel", "--out-dir", str(folder), external=True)
     return str(next(folder.glob("*.whl")))
 
@@ -65,7 +67,9 @@ def pytest_in(session, name, *arguments):
 
 
 def on_stacks(names):
-    return nox.parametrize("stack", names, ids=names)
+    # The tags let CI run two halves side by side.
+    stacks = [nox.param(name, id=name, tags=["main" if name in OLD_AND_NEW else "other"]) for name in names]
+    return nox.parametrize("stack", stacks)
 
 
 @nox.session(venv_backend="none")

@@ -36,10 +36,9 @@ def status() -> "dict[str, Any]":
 
 def undo() -> None:
     """Restore Lightning in this process. A `fit` under way, and wrappers given to `patch_ddp`, stay repaired."""
-    from . import installation
-
     _startup.stop_watching()
-    installation.undo()
+    for installation in _startup.installations.values():
+        installation.undo()
 
 
 def __getattr__(name: str) -> "Any":

@@ -6,15 +6,24 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .installation import Installation
+
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 started_by_pth = False
+installations: "dict[str, Installation]" = {}  # by package name
 
 
 def on_import(lightning: "Any") -> None:
     """Also the entry point for wrapt's post-import hooks."""
-    from .installation import install
+    from .installation import Installation
 
-    install(lightning)
+    known = installations.get(lightning.__name__)
+    if known and known.lightning is lightning:
+        return
+    if known:
+        known.undo()
+    installation = installations[lightning.__name__] = Installation(lightning)
+    installation.apply()
 
 
 def callbacks_factory() -> "list[Any]":

@@ -20,8 +20,6 @@ from .patching.messages import complain, warn
 from .patching.settings import read_settings
 from .patching.wrapping import Wraps
 
-installations: dict[str, Installation] = {}  # by package name
-
 
 class Installation:
     def __init__(self, lightning: Any) -> None:
@@ -111,18 +109,3 @@ def _hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[
         if len(call) > 1 and id(call[0]) in running_fits:
             running_fits[id(call[0])].emit(*call[1:])
     return wrapped(*args, **kwargs)
-
-
-def install(lightning: Any) -> None:
-    known = installations.get(lightning.__name__)
-    if known and known.lightning is lightning:
-        return
-    if known:
-        known.undo()
-    installation = installations[lightning.__name__] = Installation(lightning)
-    installation.apply()
-
-
-def undo() -> None:
-    for installation in installations.values():
-        installation.undo()

@@ -3,24 +3,16 @@
 import os
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import programs
 from harness.program import Program, assert_right, build, fit, module_for, train, weights
+from harness.programs import Explodes
 from harness.ranks import attempt, errors, launch
 from harness.releases import LIGHTNING, TORCH
-
-
-class Explodes(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        raise RuntimeError("out of memory")
 
 
 class Retry(Program):
@@ -112,6 +104,20 @@ def test_also_when_the_rank_goes_on_to_block_in_a_collective():
     ranks = attempt(lambda: weights(train(ThenLogs)), timeout=20)
     assert "backward in step 2 of epoch 0; rank 1: waiting elsewhere" in ranks[0].error
     assert ranks[1].error != "HANG"
+
+
+@pytest.mark.skipif(TORCH < (1, 9), reason="torch does not tell a group's time-out")
+def test_a_rank_that_never_comes_meets_the_groups_time_out():
+    class Stuck(programs.Healthy):
+        def loss(self, x, run):
+            time.sleep(9 * ((run.index, run.rank) == (2, 1)))
+            return super().loss(x, run)
+
+    def with_time_out():
+        Stuck.ddp = (("process_group", dist.new_group(timeout=timedelta(seconds=6))),)
+        return weights(train(Stuck))
+
+    assert "time-out of 0:00:06" in attempt(with_time_out)[0].error
 
 
 def test_a_slow_rank_is_not_out_of_step():

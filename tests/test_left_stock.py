@@ -98,5 +98,5 @@ def test_join_with_uneven_batches():
 
 
 def test_a_strategy_that_is_known_to_treat_gradients_itself():
-    strategy = type("ShardedAtHome", (strategy_class(),), {})
+    strategy = type("ShardedAtHome", (strategy_class(),), {"__module__": "pytorch_lightning.fork"})
     assert_left_stock(lambda: weights(fit(programs.Healthy, strategy=strategy)), "ShardedAtHome")

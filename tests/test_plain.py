@@ -113,11 +113,14 @@ def test_no_sync_counts_as_it_stood_at_forward():
     assert not mismatch(first.value[2], first.value[1])
 
 
-@pytest.mark.parametrize("same_graph", [True, False])
-def test_several_wrappers_in_one_backward(same_graph):
+@pytest.mark.parametrize(("same_graph", "fails_once"), [(True, False), (False, False), (True, True)])
+def test_several_wrappers_in_one_backward(same_graph, fails_once):
     class Parts(Program):
         def step(self, x, optimizers, run):
             stem, middle, head = getattr(self, "wrappers", (self.stem, self.middle, self.head))
+            if fails_once and (run.index, run.rank) == (2, 1):
+                with pytest.raises(RuntimeError, match="out of memory"):
+                    head(middle(programs.Explodes.apply(stem(x)))).sum().backward()
             hidden = stem(x)
             if same_graph or run.rank:
                 hidden = middle(hidden)
@@ -130,7 +133,7 @@ def test_several_wrappers_in_one_backward(same_graph):
         model.wrappers = [patch_ddp(DistributedDataParallel(part, **SEVERAL_BUCKETS)) for part in model.children()]
         optimizers = model.optimizers()
         for index in range(model.steps):
-            run = SimpleNamespace(rank=dist.get_rank(), backward=lambda loss, _: loss.backward())
+            run = SimpleNamespace(index=index, rank=dist.get_rank(), backward=lambda loss, _: loss.backward())
             model.step(batch(index), optimizers, run)
         return model
 

@@ -8,6 +8,7 @@ from harness.program import assert_right, build, fit, mismatch, module_for, naiv
 from harness.ranks import launch
 from harness.releases import LIGHTNING, TORCH
 
+USUAL_BUCKETS = ("bucket_cap_mb", 25)  # torch.compile rejects tiny ones
 needs_compile = pytest.mark.skipif(TORCH < (2, 4), reason="torch.compile on every Python of the matrix")
 needs_cpu_scaler = pytest.mark.skipif(TORCH < (2, 3), reason="GradScaler runs on the CPU from torch 2.3")
 
@@ -85,6 +86,8 @@ def test_the_same_under_manual_optimization(bare):
 @needs_compile
 @pytest.mark.parametrize("program", [programs.Unused, programs.Gan])
 def test_a_compiled_module(program):
+    program = type("Compiled", (program,), {"ddp": (*program.ddp, USUAL_BUCKETS)})
+
     def how(program):
         compiled = torch.compile(module_for(build(program)), backend="aot_eager")
         trained = fit(None, compiled).program
@@ -97,6 +100,8 @@ def test_a_compiled_module(program):
 @needs_compile
 def test_a_compiled_plain_wrapper():
     class Compiled(programs.Ppo):
+        ddp = (*programs.FIND_UNUSED, USUAL_BUCKETS)
+
         def step(self, x, optimizers, run):
             if run.model is not self:
                 run.model = torch.compile(run.model, backend="aot_eager")

@@ -244,22 +244,34 @@ def test_ignored_parameters_stay_local():
     assert mismatch(first.value[1], second.value[1]) == ["head.2.weight"]
 
 
+def saliency(model):
+    """A backward that rank 0 runs for itself, and that leaves the gradients as they were."""
+    if dist.get_rank() == 0:
+        kept = [parameter.grad for parameter in model.parameters()]
+        for parameter in model.parameters():
+            parameter.grad = None
+        model(batch(9)).sum().backward()
+        for parameter, gradient in zip(model.parameters(), kept):
+            parameter.grad = gradient
+
+
+def test_a_backward_that_one_rank_runs_in_its_step_stays_local():
+    class Curious(programs.Program):
+        def step(self, x, optimizers, run):
+            optimizers[0].zero_grad()
+            run.backward(self(x).pow(2).mean(), optimizers[0])
+            saliency(self)
+            optimizers[0].step()
+
+    assert_right(Curious)
+
+
 @pytest.mark.skipif(LIGHTNING < (1, 4), reason="these hooks came in 1.4")
 def test_a_backward_that_one_rank_runs_in_a_callback_stays_local():
     def how(program):
         module = module_for(build(program))
-
-        def saliency(self, *_):
-            if dist.get_rank() == 0:
-                kept = [parameter.grad for parameter in self.parameters()]
-                for parameter in self.parameters():
-                    parameter.grad = None
-                self.program(batch(9)).sum().backward()
-                for parameter, gradient in zip(self.parameters(), kept):
-                    parameter.grad = gradient
-
         for hook in ("on_before_backward", "on_after_backward", "on_train_batch_end"):
-            setattr(type(module), hook, saliency)
+            setattr(type(module), hook, lambda self, *_: saliency(self.program))
         return fit(None, module).program
 
     assert_right(programs.Healthy, how)

@@ -55,7 +55,7 @@ def _import_lightning() -> dict[str, str]:
 
 
 def _describe(package: str, error: str | None) -> dict[str, Any]:
-    installation = getattr(sys.modules.get("lightning_ddp_patches.installation"), "installations", {}).get(package)
+    installation = _startup.installations.get(package)
     return {
         "package": package,
         "version": installation.gate.version if installation else getattr(sys.modules.get(package), "__version__", None),

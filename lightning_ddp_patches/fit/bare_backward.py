@@ -17,6 +17,7 @@ class BareBackward:
         self._driver: LightningDriver | None = None
         self._lightning_ran_backward = False  # since the last optimizer step
         self._fresh: set[int] = set()  # averaged since their optimizer's last step
+        self._asks_alone = True
         self._warned = False
         fit.on("takeover", self._on_takeover)
         fit.on("synchronising_backward", self._on_backward)
@@ -55,7 +56,7 @@ class BareBackward:
             averager.flush()
         # A rank with nothing to average must still vote, unless all ranks know that Lightning ran the backward.
         must_vote = not self._lightning_ran_backward
-        if not (must_vote or self._driver.bare or averager.postponed):
+        if not (must_vote or (self._driver.bare and self._asks_alone) or averager.postponed):
             return
         indices = averager.roster.indices(parameters_of(optimizer))
         with_gradient = {index for index in indices if averager.roster.parameters[index].grad is not None}
@@ -64,9 +65,11 @@ class BareBackward:
         if must_vote and not closure_to_come and not accounted_for and self._driver.wrapper.require_backward_grad_sync:
             bare = with_gradient  # assigned by hand, say from `torch.autograd.grad`
         postponed = not closure_to_come and not indices.isdisjoint(averager.postponed)
-        if not indices or not (must_vote or bare or postponed):
+        if not indices or not (must_vote or (bare and self._asks_alone) or postponed):
             return
         answers = averager.council.vote(Topic.OPTIMIZER_STEP, (bool(bare), postponed), subject=min(indices))
+        # Nobody came, so this rank runs a backward of its own. Waiting for the others again would only cost time.
+        self._asks_alone &= bool(answers)
         if any(map(any, answers)):
             averager.pending.update(dict.fromkeys(sorted(bare)))
             averager.flush(only=indices)

@@ -25,14 +25,18 @@ class LightningDriver(Driver):
         self._fit = fit
         self._scope: tuple[int, Claim] | None = None  # thread and claim, inside Lightning's backward
         self._awaits_backward = False
-        self._served = False
+        self._averages = 0
 
         self.averager.optimizers = fit.optimizers
         self.averager.on_averaged = self._on_averaged
         if STOCK_POSTPONES_LOCAL_GRADIENTS:
             self.averager.postpones = self._is_toggled_off
         fit.wrap(fit.seams.training_step, self._training_step, self.wraps)
-        fit.wrap(fit.seams.backward, never_compiled(self._backward), self.wraps)
+        # The outer one covers a strategy that goes around its precision plugin. The hooks
+        # between the two may run a backward of one rank's own, so they end the outer scope.
+        for backward in {fit.seams.backward, fit.seams.inner_backward}:
+            fit.wrap(backward, never_compiled(self._backward), self.wraps)
+        fit.on("on_before_backward", lambda *_: setattr(self, "_scope", None))
         fit.on("on_train_batch_end", self._on_batch_end)
         takeover.when_retired(self.close)
 
@@ -46,7 +50,6 @@ class LightningDriver(Driver):
 
     def after_backward(self, synchronised: bool) -> None:
         if synchronised:
-            self._served = True
             self.takeover.is_armed = False
 
     def after_unclaimed_backward(self) -> None:
@@ -67,11 +70,11 @@ class LightningDriver(Driver):
         if self._fit.module._current_fx_name != "training_step":  # the user's call, not the loop's
             return wrapped(*args, **kwargs)
         self._fit.emit("training_step")
-        self._awaits_backward, self._served = True, False
+        self._awaits_backward, averages = True, self._averages
         output = wrapped(*args, **kwargs)
         if self.takeover.is_active and not self._fit.is_automatic:
             self._awaits_backward = False
-            self.takeover.is_armed &= not self._served  # 1.0 and 1.1 arm after a manual step too
+            self.takeover.is_armed &= self._averages == averages  # 1.0 and 1.1 arm after a manual step too
         return output
 
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,13 +82,13 @@ class LightningDriver(Driver):
             return wrapped(*args, **kwargs)
         synchronises = self.wrapper.require_backward_grad_sync
         self._scope = (threading.get_ident(), Claim.ALWAYS if synchronises else Claim.NONE)
-        self._served = False
+        averages = self._averages
         try:
             result = wrapped(*args, **kwargs)
         finally:
             self._scope = None
         # The module's `backward` hook may have run no backward on this rank, or swallowed its error.
-        if synchronises and (not self._served or self.averager.is_unfinished):
+        if synchronises and (self._averages == averages or self.averager.is_unfinished):
             had_gradients = bool(self.averager.pending)
             self.averager.flush()
             self.after_backward(had_gradients)
@@ -96,6 +99,7 @@ class LightningDriver(Driver):
         self._awaits_backward = self.takeover.is_armed = False
 
     def _on_averaged(self, indices: Collection[int]) -> None:
+        self._averages += 1
         self.bare.difference_update(indices)
         self._fit.emit("averaged", self, indices)
 

@@ -19,8 +19,9 @@ _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "
 running_fits: dict[int, Fit] = {}  # by id of the trainer
 
 
-def lineage(value: Any) -> str:
-    return " ".join(base.__name__ for base in type(value).__mro__)
+def lineage(value: Any, package: str = "") -> str:
+    """The names of a value's classes, or of those among them that `package` defines."""
+    return " ".join(base.__name__ for base in type(value).__mro__ if str(base.__module__).startswith(package))
 
 
 class Fit:
@@ -81,7 +82,7 @@ class Fit:
         if self.wrapper is None:
             return f"{type(strategy).__name__} does not use torch's DistributedDataParallel"
         for part in (strategy, getattr(strategy, "ddp_plugin", None), self.find(self.seams.precision)):
-            if any(mark in lineage(part) for mark in _FOREIGN):
+            if any(mark in lineage(part, self.package) for mark in _FOREIGN):
                 return f"{type(part).__name__} handles gradients in its own way"
         return None
 

@@ -26,7 +26,8 @@ class Seams(NamedTuple):
     runs: tuple[Target, ...]  # a whole training loop, in each rank. `self` is the trainer, or has it
     hooks: Target  # calls the callbacks: (trainer, hook name, *arguments)
     training_step: Method
-    backward: Method  # as close around `loss.backward()` as Lightning's own code gets
+    backward: Method  # Lightning's own backward, with the hooks before and after it
+    inner_backward: Method  # the part of that between those hooks
     step_output: Target  # turns what `training_step` returned into a loss
     step_result: Target  # hands the step's outputs to the loop
     strategy: str
@@ -40,13 +41,15 @@ def _precision_backward(holder: str) -> Method:
 
 
 _TRAINER = "trainer.trainer"
+_ACCELERATOR_BACKWARD = Target("accelerators.accelerator", "Accelerator.backward", 2)
 _V1_0 = Seams(
     runs=(Target(_TRAINER, "Trainer.train", 1),),
     hooks=Target(_TRAINER, "Trainer.call_hook", 2),
     training_step=Method(
         "accelerator_backend", Target("accelerators.ddp_accelerator", "DDPAccelerator.training_step", 1)
     ),
-    backward=Method("accelerator_backend", Target("accelerators.accelerator", "Accelerator.backward", 2)),
+    backward=Method("accelerator_backend", _ACCELERATOR_BACKWARD),
+    inner_backward=Method("accelerator_backend", _ACCELERATOR_BACKWARD),
     step_output=Target("trainer.training_loop", "TrainLoop._process_training_step_output", 2),
     step_result=Target("trainer.training_loop", "TrainLoop.training_step_and_backward", 1),
     strategy="accelerator_backend",
@@ -56,7 +59,8 @@ _V1_0 = Seams(
 _V1_2 = _V1_0._replace(
     runs=(Target(_TRAINER, "Trainer.run_train", 1),),
     training_step=Method("accelerator", Target("accelerators.accelerator", "Accelerator.training_step", 1)),
-    backward=_precision_backward("accelerator"),
+    backward=Method("accelerator", _ACCELERATOR_BACKWARD),
+    inner_backward=_precision_backward("accelerator"),
     strategy="training_type_plugin",
     precision="precision_plugin",
     automatic="lightning_module",
@@ -73,7 +77,8 @@ _V1_5 = _V1_4._replace(
 _V1_6 = _V1_5._replace(
     hooks=Target(_TRAINER, "Trainer._call_callback_hooks", 2),
     training_step=Method("strategy", Target("strategies", "Strategy.training_step", 1)),
-    backward=_precision_backward("strategy"),
+    backward=Method("strategy", Target("strategies", "Strategy.backward", 2)),
+    inner_backward=_precision_backward("strategy"),
     strategy="strategy",
 )
 # The tuner's callbacks run the fit loop directly.
@@ -85,7 +90,7 @@ _V2_0 = _V1_8._replace(
     step_result=Target("loops.optimization.automatic", "Closure.consume_result", 1),
 )
 _V2_2 = _V2_0._replace(
-    backward=Method("strategy.precision_plugin", Target("plugins.precision", "Precision.backward", 2)),
+    inner_backward=Method("strategy.precision_plugin", Target("plugins.precision", "Precision.backward", 2)),
     rejects_none=True,
 )
 
@@ -107,4 +112,4 @@ def seams_of(release: Version) -> Seams:
 
 def fit_targets(seams: Seams) -> list[Target]:
     """What anything that attaches to a fit needs."""
-    return [*seams.runs, seams.hooks, seams.training_step.base, seams.backward.base]
+    return [*seams.runs, seams.hooks, seams.training_step.base, seams.backward.base, seams.inner_backward.base]

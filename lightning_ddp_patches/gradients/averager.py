@@ -14,7 +14,7 @@ from .council import Council, PeerFailed
 from .dispatch import Dispatch, Intent
 from .forecast import Forecast
 from .graph import NO_GRAPH, Graph
-from .roster import Reach, Roster, averaged_parameters
+from .roster import NO_REACH, Reach, Roster, averaged_parameters
 from .torch_versions import bucket_limits
 
 
@@ -54,7 +54,7 @@ class Averager:
         self._fixed_set = fixed_set
         self._forecast = Forecast(sees_collectives=self.council.count_collectives is not None)
         self._optimizer_sizes: list[tuple[int, int]] = []
-        self._reach = self.roster.reach(NO_GRAPH)
+        self._reach = NO_REACH
         self._due: list[int] = []
         self._postponing = True
         parameters = [parameter for _, parameter in averaged_parameters(self._module, self._ignored)]
@@ -62,10 +62,12 @@ class Averager:
 
     def flush(self, only: Collection[int] | None = None) -> None:
         """A synchronising backward with no graph: average the pending gradients."""
-        self.begin(NO_GRAPH, self.roster.reach(NO_GRAPH), only=only)
-        self.finish()
+        self.begin(only=only)
+        conclude([self])
 
-    def begin(self, graph: Graph, reach: Reach, alone: bool = True, only: Collection[int] | None = None) -> None:
+    def begin(
+        self, graph: Graph = NO_GRAPH, reach: Reach = NO_REACH, alone: bool = True, only: Collection[int] | None = None
+    ) -> None:
         """Agree on the buckets to send, and on whether they may leave during backward."""
         self.council.convene()
         if reach.stale:
@@ -91,8 +93,11 @@ class Averager:
         self.dispatch = Dispatch(self.council, self.layout, self.transport, intent, expected)
 
     @torch.no_grad()
-    def finish(self) -> None:
-        """Agree on what backward really touched, send what the plan missed, and write the averages."""
+    def finish(self) -> bool:
+        """Agree on what backward really touched, send what the plan missed, and write the averages.
+
+        Returns False if backward raised on another rank. This rank's gradients are then still pending.
+        """
         dispatch = self._take_dispatch()
         if dispatch.arrivals:
             self._forecast.learn(self._reach, dispatch.arrivals, dispatch.saw_other_collectives)
@@ -109,8 +114,7 @@ class Averager:
                     f"{PREFIX}backward raised on {failure}. With gradient_as_bucket_view=True its partial "
                     "gradients are already mixed into this rank's, so discard them on every rank."
                 ) from None
-            self.flush()  # meets the failed rank's next try
-            return
+            return False
         distinct = results[:1] if all(result is results[0] for result in results) else results
         averaged = self._deliver(dispatch.plan, distinct)
         self.pending = {index: None for index in self.pending if index not in averaged}
@@ -119,10 +123,13 @@ class Averager:
         self.is_unfinished = False
         self.council.adjourn()
         self.on_averaged(averaged)
+        return True
 
     @torch.no_grad()
     def abort(self, error: BaseException) -> None:
         """Backward raised here. Keep the collectives in order without waiting, since this rank may be dying."""
+        if self.dispatch is None:
+            return
         dispatch = self._take_dispatch()
         self.is_unfinished = True
         if isinstance(error, Exception):
@@ -226,3 +233,11 @@ class Averager:
         if any(moved for _, moved in answers):
             self.layout.rebuild(self._owners())
         return sorted(self.roster.indices(common))
+
+
+def conclude(averagers: list[Averager]) -> None:
+    """Finish one backward's averagers. Where it raised on another rank, meet that rank's next try."""
+    while averagers:
+        averagers = [averager for averager in averagers if not averager.finish()]
+        for averager in averagers:
+            averager.begin(alone=len(averagers) == 1)

@@ -19,11 +19,6 @@ class Transport(NamedTuple):
     hook: CommHook | None
     as_views: bool  # gradient_as_bucket_view
 
-    @property
-    def scale(self) -> float:
-        """What a gradient is multiplied by on its way into a bucket. A hook divides by itself."""
-        return 1.0 if self.hook else 1.0 / int(self.group.size())
-
 
 class Bucket:
     def __init__(self, index: int, members: list[int], parameters: list[torch.Tensor]) -> None:
@@ -35,25 +30,14 @@ class Bucket:
             strides = torch.empty_like(parameter).stride()  # as autograd lays the gradient out
             self._views.append(self._flat.as_strided(parameter.shape, strides, offset))
             offset += parameter.numel()
-        self.is_large = offset >= _SMALL * len(members)
-        self._position = {member: position for position, member in enumerate(members)}
         self._flight: Any = None
         self.lent: dict[int, torch.Tensor] = {}  # gradients that are views, while they are in flight
 
-    def pack_one(self, member: int, scale: float) -> bool:
-        """Copy one gradient in while it is still in the processor's cache. Returns whether it did."""
-        position = self._position[member]
-        gradient = self.parameters[position].grad
-        if gradient is None or gradient.is_sparse or gradient.requires_grad or self._flight:
-            return False
-        torch.mul(gradient, scale, out=self._views[position])
-        return True
-
-    def send(self, transport: Transport, is_last: bool, packed: Container[int] = ()) -> None:
+    def send(self, transport: Transport, is_last: bool) -> None:
         """Start averaging. Unless gradients are views, the local ones stay whole, so this can be redone."""
         self.wait()
         with torch.no_grad():
-            self._pack(transport.scale, packed)
+            self._pack(1.0 if transport.hook else 1.0 / transport.group.size())  # a hook divides by itself
             if transport.as_views:
                 self._lend()
             if transport.hook:
@@ -95,11 +79,9 @@ class Bucket:
             elif member in touched or late is not None:
                 parameter.grad = view.detach()
 
-    def _pack(self, scale: float, packed: Container[int]) -> None:
+    def _pack(self, scale: float) -> None:
         targets, sources = [], []
-        for member, parameter, view in zip(self.members, self.parameters, self._views):
-            if member in packed:
-                continue
+        for parameter, view in zip(self.parameters, self._views):
             gradient = parameter.grad
             if gradient is None:
                 view.zero_()
@@ -108,7 +90,7 @@ class Bucket:
                 gradient = parameter.grad = gradient.to_dense()
             targets.append(view)
             sources.append(gradient)
-        if self.is_large:
+        if self._flat.numel() >= _SMALL * len(self._views):
             for view, gradient in zip(targets, sources):
                 torch.mul(gradient, scale, out=view)
         else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 import threading
+import time
 from typing import Any, Callable, TypeVar
 
 import torch
@@ -29,6 +30,7 @@ class Council:
         self._line = Line(group, device)
         self._lock = threading.Lock()
         self._is_voting = False
+        self._waiting_since = 0.0
         self._closed = threading.Event()
         self._watchdog: threading.Thread | None = None
         self.adjourn()
@@ -61,6 +63,7 @@ class Council:
         return lambda: self._count(parcel, mine, answer, data)
 
     def _count(self, parcel: Parcel, mine: Ballot, answer: _Answer, data: bytes) -> list[_Answer]:
+        self._waiting_since = time.monotonic()
         try:
             while True:
                 rows = self._receive(parcel, mine)
@@ -107,19 +110,18 @@ class Council:
 
     def _receive(self, parcel: Parcel, mine: Ballot) -> list[list[int]]:
         try:
-            return self._line.receive(parcel)
+            return self._line.receive(parcel, self._waiting_since)
         except RuntimeError as error:
             raise RuntimeError(
                 f"{PREFIX}rank {self._line.rank} lost the other ranks while {describe(mine)}: {error}"
             ) from error
 
     def _watch(self) -> None:
-        state, seconds_still, told = None, 0, False
+        state, seconds_still = None, 0
         while not self._closed.wait(1):
             previous, state = state, (self.place, self._collectives())
-            seconds_still, told = (seconds_still + 1, told) if state == previous else (0, False)
+            seconds_still = seconds_still + 1 if state == previous else 0
+            # One note is out at a time. A vote uses it up, and the next vote needs another.
             with self._lock:
-                is_free = not self._in_session and not self._is_voting and self._line.is_idle
-                if seconds_still >= _STALL_SECONDS and is_free and not told:
+                if seconds_still >= _STALL_SECONDS and not (self._in_session or self._is_voting) and self._line.is_idle:
                     self.note(Topic.STALLED)
-                    told = True

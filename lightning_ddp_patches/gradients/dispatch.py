@@ -31,10 +31,8 @@ class Dispatch:
         self._layout, self._home, self._transport, self._intent = layout, layout.home, transport, intent
         self._count_collectives = council.count_collectives or int
         self._sent: set[Bucket] = set()
-        self._packed: set[int] = set()
         self._awaited = dict(Counter(map(self._home.get, expected or ())))
         self._overlaps = expected is not None
-        self._packs_early = not transport.as_views and not intent.roster_is_stale
         self._reentered = self._order_matters = self._is_agreed = self._vote_failed = False
         self._result = council.cast(Topic.BACKWARD, intent)
         # A rank must not enter a collective inside backward while another waits for it in the vote.
@@ -50,9 +48,6 @@ class Dispatch:
         if bucket in self._sent:
             self.late.add(bucket.index)
             return
-        if bucket.is_large and self._packs_early:
-            packed = bucket.pack_one(index, self._transport.scale)
-            (self._packed.add if packed else self._packed.discard)(index)
         awaited = self._awaited[bucket] = self._awaited.get(bucket, 0) - 1
         if awaited == 0:
             self._agree()
@@ -94,6 +89,6 @@ class Dispatch:
             if self._awaited.get(bucket, 0) > 0:
                 return
             before = self._count_collectives()
-            bucket.send(self._transport, bucket is self.plan[-1], self._packed)
+            bucket.send(self._transport, is_last=bucket is self.plan[-1])
             self._sent.add(bucket)
             self._own_collectives += self._count_collectives() - before

@@ -10,7 +10,7 @@ from typing import Any, Iterator
 import torch
 
 from ..patching.wrapping import SharedWraps, Wraps
-from .averager import Averager
+from .averager import Averager, conclude
 from .graph import survey
 from .torch_versions import never_compiled
 
@@ -116,8 +116,8 @@ def _backward(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any
             driver.averager.begin(graph, reach, alone=len(reached) == 1)
             begun.append(driver.averager)
         result = wrapped(*args, **kwargs)
+        conclude(begun)
     for driver in reached:
-        driver.averager.finish()
         driver.after_backward(True)
     for driver, claim in claims.items():
         driver._catch_up(claim)

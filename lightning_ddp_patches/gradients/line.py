@@ -58,10 +58,9 @@ class Line:
         self._parcels = [*(earlier for earlier in self._parcels if not earlier.work.is_completed()), parcel]
         return parcel
 
-    def receive(self, parcel: Parcel) -> list[list[int]]:
-        start = time.monotonic()
+    def receive(self, parcel: Parcel, waiting_since: float) -> list[list[int]]:
         while self.is_private and not parcel.work.is_completed():
-            if self._timeout and time.monotonic() - start > self._timeout.total_seconds():
+            if self._timeout and time.monotonic() - waiting_since > self._timeout.total_seconds():
                 raise RuntimeError(f"no answer within the process group's time-out of {self._timeout}")
             # Short waits let signal handlers run. A real failure is raised again below.
             with contextlib.suppress(RuntimeError):

@@ -21,6 +21,9 @@ class Reach(NamedTuple):
     stale: bool  # a parameter was moved or cast, which gave it an accumulator that we do not hook
 
 
+NO_REACH = Reach([], set(), hash(()), False)
+
+
 def averaged_parameters(module: torch.nn.Module, ignored: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
     seen = set()
     for module_name, submodule in module.named_modules():

@@ -79,18 +79,20 @@ def weights(model):
 
 
 def average(model):
-    """The contract, one parameter at a time."""
-    ignored = getattr(model, "kept_local", ())
-    for name, parameter in model.named_parameters():
+    """The contract: the mean over ranks, and None where no rank has a gradient."""
+    shared = [each for name, each in model.named_parameters() if name not in getattr(model, "kept_local", ())]
+    pieces = []
+    for parameter in shared:
         gradient = parameter.grad
-        counts = torch.tensor([gradient is not None, gradient is not None and not gradient.is_sparse]).float()
-        dist.all_reduce(counts)
-        if counts[0] and name not in ignored:
-            total = torch.zeros_like(parameter) if gradient is None else gradient.detach().clone()
-            total = (total.to_dense() if total.is_sparse else total).contiguous()
-            dist.all_reduce(total)
-            total /= dist.get_world_size()
-            parameter.grad = total if counts[1] else total.to_sparse(1)
+        holds = [gradient is not None, gradient is not None and not gradient.is_sparse]
+        values = torch.zeros_like(parameter) if gradient is None else gradient if holds[1] else gradient.to_dense()
+        pieces.append(torch.cat([torch.tensor(holds).double(), values.detach().double().flatten()]))
+    total = torch.cat(pieces)
+    dist.all_reduce(total)
+    for parameter, piece in zip(shared, total.split([len(piece) for piece in pieces])):
+        if piece[0]:
+            mean = torch.empty_like(parameter).copy_(piece[2:].view(parameter.shape) / dist.get_world_size())
+            parameter.grad = mean if piece[1] else mean.to_sparse(1)
 
 
 def naive(program):
@@ -186,7 +188,7 @@ def module_for(model, package=pl):
 
 def fit(program, module=None, package=pl, **arguments):
     """Train by Lightning, and return the module."""
-    module = module or module_for(build(program), package)
+    module = module_for(build(program), package) if module is None else module
     model = module.program
     ddp = {**SEVERAL_BUCKETS, **dict(model.ddp)}
     trainer = rank_trainer(model.is_manual, ddp, package=package, accumulate_grad_batches=model.accumulate, **arguments)

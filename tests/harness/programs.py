@@ -26,6 +26,16 @@ class Identity(torch.autograd.Function):
         return gradient
 
 
+class Explodes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise RuntimeError("out of memory")
+
+
 class SumOverRanks(torch.autograd.Function):
     """Has a collective in its backward, as SyncBatchNorm has."""
 

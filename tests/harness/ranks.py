@@ -15,11 +15,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pytorch_lightning
 import torch
 import torch.distributed as dist
 
-from lightning_ddp_patches import installation
+from lightning_ddp_patches import _startup, undo
 
 LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -40,9 +39,9 @@ class Rank(NamedTuple):
 def switch(mode="on", skip=""):
     """Apply the package anew, as an import with these settings would."""
     os.environ.update(LIGHTNING_DDP_PATCHES=mode, LIGHTNING_DDP_PATCHES_SKIP=skip)
-    installation.undo()
-    installation.installations.clear()
-    installation.install(pytorch_lightning)
+    undo()
+    _startup.installations.clear()
+    _startup.watch()
 
 
 def _main(function, rank, count, folder, settings):

@@ -1,0 +1,64 @@
+"""Each example fails on stock, and learns with identical ranks when the package is on."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from harness.life_cycle import free_port
+from harness.program import mismatch
+from harness.ranks import run_python
+
+pytest.importorskip("transformers", reason="this stack does not run the examples")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def trained(folder, script, *arguments):
+    folder.mkdir(exist_ok=True)
+    done = run_python(EXAMPLES / script, *arguments, cwd=folder)
+    assert done.returncode == 0, done.stderr[-4000:]
+    for before, after in re.findall(r"loss: (\S+) -> (\S+)", done.stdout) if script != "gan.py" else ():
+        assert float(after) < float(before) / 4
+    assert script == "gan.py" or "loss: " in done.stdout
+    return identical_weights(folder)
+
+
+def identical_weights(folder):
+    first, second = (torch.load(folder / f"rank{rank}.pt") for rank in range(2))
+    assert not mismatch(first, second, exact=True)
+    return first
+
+
+def stock_error(folder, script, *arguments):
+    return run_python(EXAMPLES / script, *arguments, cwd=folder, LIGHTNING_DDP_PATCHES="off").stderr
+
+
+def test_the_gan_on_one_node_and_on_two(tmp_path):
+    assert "Expected to have finished reduction" in stock_error(tmp_path, "gan.py", "--epochs=1")
+    one_node = trained(tmp_path / "one", "gan.py", "--epochs=1")
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+
+    def node(rank):
+        return run_python(*torchrun, f"--node_rank={rank}", EXAMPLES / "gan.py", "--epochs=1", "--nodes=2", cwd=tmp_path)
+
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(node, range(2)):
+            assert done.returncode == 0, done.stderr[-4000:]
+    assert not mismatch(one_node, identical_weights(tmp_path), exact=True)
+
+
+def test_the_longformer(tmp_path):
+    assert "Expected to mark a variable ready only once" in stock_error(tmp_path, "longformer.py")
+    trained(tmp_path, "longformer.py")
+
+
+@pytest.mark.parametrize(
+    ("agent", "fails_with", "works_with"),
+    [("ppo", ["--find-unused-parameters"], []), ("sac", [], ["--find-unused-parameters"])],
+)
+def test_an_agent_gets_the_result_of_stocks_good_setting_from_the_bad_one(agent, fails_with, works_with, tmp_path):
+    assert "RuntimeError: Expected to" in stock_error(tmp_path, "agents.py", agent, *fails_with)
+    assert "Error" not in stock_error(tmp_path, "agents.py", agent, *works_with)
+    patched = trained(tmp_path / "patched", "agents.py", agent, *fails_with)
+    assert not mismatch(identical_weights(tmp_path), patched, exact=True)

@@ -1,0 +1,80 @@
+"""Each patch on this stack, on two real ranks: the fault with the patch off, the right values with it on."""
+
+import pytest
+import pytorch_lightning as pl
+import wrapt
+from harness import programs
+from harness.life_cycle import differences, run_script
+from harness.placement import measure_loader
+from harness.program import assert_right, build, fit, module_for, outcome
+from harness.ranks import attempt, launch
+from harness.releases import LIGHTNING
+
+import lightning_ddp_patches
+
+
+def state(patch):
+    return lightning_ddp_patches.status()["lightning"][0]["patches"][patch]["state"]
+
+
+@pytest.mark.parametrize(
+    ("patch", "program"),
+    [
+        ("manual_backward", programs.CheckpointedGan),
+        ("automatic_backward", programs.SharedCheckpoint),
+        ("rebuild_buckets", programs.Unfreezing),
+        ("skipped_batch", programs.NoneOnOneRank),
+    ],
+)
+def test_a_gradient_patch(patch, program, results):
+    assert state(patch) == "applied"
+    assert outcome(program, skip=patch) != "right"
+    assert_right(program)
+    results[patch] = "repairs"
+
+
+def test_model_to_device(results):
+    if (1, 5) <= LIGHTNING < (1, 8):
+        assert "must be CUDA" in attempt(measure_loader, skip="model_to_device")[0].error
+        assert [rank.value for rank in launch(measure_loader)] == [[5, "meta"]] * 2
+        results["model_to_device"] = "repairs"
+    else:
+        assert state("model_to_device") == "not needed"
+        assert not isinstance(getattr(pl.utilities.data, "has_len_all_ranks", None), wrapt.FunctionWrapper)
+        results["model_to_device"] = "not needed"
+
+
+def test_spawn_memory(results, tmp_path):
+    launcher = "ddp_spawn" if LIGHTNING >= (1, 5) else "ddp_cpu"
+    reference = run_script(tmp_path / "reference", "reference", "fit-only", LIGHTNING_DDP_PATCHES="off")
+    off = run_script(tmp_path / "off", launcher, "fit-only", LIGHTNING_DDP_PATCHES_SKIP="spawn_memory")
+    if LIGHTNING < (2, 0, 8):
+        assert differences(reference, off)
+        assert differences(reference, run_script(tmp_path / "on", launcher, "fit-only")) == []
+        results["spawn_memory"] = "repairs"
+    else:
+        assert state("spawn_memory") == "not needed"
+        assert differences(reference, off) == []
+
+        def stays_shared():
+            return next(fit(None, module_for(build(programs.Healthy)).share_memory()).parameters()).is_shared()
+
+        assert all(rank.value for rank in launch(stays_shared))
+        results["spawn_memory"] = "not needed"
+
+
+def test_patch_ddp(results):
+    for program in (programs.Ppo, programs.Sac):
+        assert outcome(program, mode="off") != "right"
+        assert_right(program)
+    results["patch_ddp"] = "repairs"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Accumulating", "Gan", "GanWithPenaltyAndClosures", "LayerDrop", "BareBackward", "SparseEmbedding", "FairscaleGan"],
+)
+def test_other_programs(name):
+    if name == "FairscaleGan":
+        pytest.importorskip("fairscale")
+    assert_right(getattr(programs, name))

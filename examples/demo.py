@@ -1,0 +1,48 @@
+"""Runs gan.py on stock Lightning, and then unchanged with the package on."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+EXAMPLES = Path(__file__).resolve().parent
+OUT = EXAMPLES.parent / "out" / "demo"
+
+
+def run(mode):
+    print(f"\n$ LIGHTNING_DDP_PATCHES={mode} python examples/gan.py", flush=True)
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "LIGHTNING_DDP_PATCHES": mode}
+    command = [sys.executable, str(EXAMPLES / "gan.py")]
+    return subprocess.run(command, cwd=OUT, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def main():
+    OUT.mkdir(parents=True, exist_ok=True)
+    for earlier in OUT.glob("rank*.pt"):
+        earlier.unlink()
+
+    stock = run("off")
+    crash = re.search(r"RuntimeError: Expected to [^.]*\.", stock.stderr)
+    if not crash:
+        sys.exit(f"Stock Lightning was meant to crash here.\n{stock.stderr}")
+    print(crash.group())
+
+    start = time.monotonic()
+    patched = run("on")
+    if patched.returncode:
+        sys.exit(patched.stderr)
+    print(*(line for line in patched.stderr.splitlines() if "lightning_ddp_patches:" in line), sep="\n")
+    first, second = (torch.load(OUT / f"rank{rank}.pt") for rank in range(2))
+    same = sum(torch.equal(value, second[name]) for name, value in first.items())
+    print(f"Finished in {time.monotonic() - start:.0f} s. {same} of {len(first)} tensors are identical on both ranks.")
+    print(f"Samples: {OUT / 'samples.png'}")
+    sys.exit(same != len(first))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+import pickle
+
+import wrapt
+
+from lightning_ddp_patches.patching.wrapping import Wraps
+
+
+def doubling(wrapped, _, args, kwargs):
+    return 2 * wrapped(*args, **kwargs)
+
+
+class Base:
+    def value(self):
+        return 1
+
+    @classmethod
+    def name(cls):
+        return cls.__name__
+
+
+class Derived(Base):
+    pass
+
+
+def test_inherited_and_class_methods_are_wrapped_and_restored():
+    wraps, before = Wraps(), dict(vars(Derived))
+    wraps.wrap(Derived, "value", doubling)
+    wraps.wrap(Derived, "name", doubling)
+    assert (Derived().value(), Derived.name(), Base().value()) == (2, "DerivedDerived", 1)
+    wraps.undo()
+    assert dict(vars(Derived)) == before
+
+
+def test_one_object_is_wrapped_and_still_pickles():
+    wraps, chosen = Wraps(), Derived()
+    wraps.wrap_method(chosen, "value", doubling)
+    assert (chosen.value(), pickle.loads(pickle.dumps(chosen)).value()) == (2, 1)
+    wraps.undo()
+
+
+def test_a_later_wrapper_of_someone_else_survives_undo():
+    class Target(Base):
+        pass
+
+    wraps = Wraps()
+    wraps.wrap(Target, "value", doubling)
+    wrapt.wrap_function_wrapper(Target, "value", lambda wrapped, _, args, kwargs: wrapped() + 10)
+    assert Target().value() == 12
+    wraps.undo()
+    assert Target().value() == 11
