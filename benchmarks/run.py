@@ -37,7 +37,9 @@ def compare(name, options):
     work = WORKS[name]
     variants = {"ours": (work.ours, "on"), **{label: (train, "off") for label, train in work.baselines.items()}}
     # A process is lucky or unlucky with its memory for life, so start anew a few times.
-    launches = [take_turns(variants, work.steps_per_block, options.blocks, options.ranks) for _ in range(options.launches)]
+    launches = [
+        take_turns(variants, work.steps_per_block, options.blocks, options.ranks) for _ in range(options.launches)
+    ]
     blocks = {label: [block for launch in launches for block in launch[label]] for label in variants}
     ours = blocks["ours"]
     for label in work.baselines:

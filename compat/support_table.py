@@ -9,7 +9,15 @@ from .stacks import STACKS
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 VERSIONS = ["Lightning", "torch", "Python"]
-REPAIRS = ["manual_backward", "automatic_backward", "rebuild_buckets", "skipped_batch", "model_to_device", "spawn_memory", "patch_ddp"]
+REPAIRS = [
+    "manual_backward",
+    "automatic_backward",
+    "rebuild_buckets",
+    "skipped_batch",
+    "model_to_device",
+    "spawn_memory",
+    "patch_ddp",
+]
 
 
 def table(folder):

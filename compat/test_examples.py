@@ -40,7 +40,9 @@ def test_the_gan_on_one_node_and_on_two(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
 
     def node(rank):
-        return run_python(*torchrun, f"--node_rank={rank}", EXAMPLES / "gan.py", "--epochs=1", "--nodes=2", cwd=tmp_path)
+        return run_python(
+            *torchrun, f"--node_rank={rank}", EXAMPLES / "gan.py", "--epochs=1", "--nodes=2", cwd=tmp_path
+        )
 
     with ThreadPoolExecutor() as pool:
         for done in pool.map(node, range(2)):

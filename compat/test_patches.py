@@ -72,7 +72,15 @@ def test_patch_ddp(results):
 
 @pytest.mark.parametrize(
     "name",
-    ["Accumulating", "Gan", "GanWithPenaltyAndClosures", "LayerDrop", "BareBackward", "SparseEmbedding", "FairscaleGan"],
+    [
+        "Accumulating",
+        "Gan",
+        "GanWithPenaltyAndClosures",
+        "LayerDrop",
+        "BareBackward",
+        "SparseEmbedding",
+        "FairscaleGan",
+    ],
 )
 def test_other_programs(name):
     if name == "FairscaleGan":

@@ -53,7 +53,9 @@ class DigitGan(pl.LightningModule):
         self.update(for_generator, self.generator, self.loss(fake, labels, 1))
 
     def configure_optimizers(self):
-        return [torch.optim.Adam(part.parameters(), 2e-3, (0.5, 0.999)) for part in (self.generator, self.discriminators)]
+        return [
+            torch.optim.Adam(part.parameters(), 2e-3, (0.5, 0.999)) for part in (self.generator, self.discriminators)
+        ]
 
     def on_train_start(self):
         torch.manual_seed(self.global_rank)  # each rank draws its own noise

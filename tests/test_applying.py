@@ -222,7 +222,9 @@ def test_both_packages_in_one_process():
 
 
 def test_the_status_command(tmp_path):
-    done = run_python("-m", "lightning_ddp_patches", "status", "--json", cwd=tmp_path, LIGHTNING_DDP_PATCHES_SKIP="skipped_batch")
+    done = run_python(
+        "-m", "lightning_ddp_patches", "status", "--json", cwd=tmp_path, LIGHTNING_DDP_PATCHES_SKIP="skipped_batch"
+    )
     status = json.loads(done.stdout)
     patches = status["lightning"][0]["patches"]
     assert (status["auto_apply"], status["lightning"][0]["version"]) == (True, pl.__version__)

@@ -6,12 +6,12 @@ import math
 import pickle
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from harness import programs
 from harness.program import build, fit, module_for, sgd, train, weights
 from harness.ranks import attempt, launch
 from harness.releases import TORCH, quiet
-import pytorch_lightning as pl
 
 from lightning_ddp_patches import ParameterReport
 from lightning_ddp_patches.diagnostics.checksum import checksum, fold
@@ -103,7 +103,9 @@ def test_audit_repairs_nothing_and_raises_at_the_first_divergence():
 
     for rank in attempt(lambda: weights(train(LateUnfreezing)), mode="audit"):
         assert "diverged after step 7 " in rank.error
-        assert " in program.stem.0.weight, program.stem.0.bias, program.stem.2.weight, program.stem.2.bias." in rank.error
+        assert (
+            " in program.stem.0.weight, program.stem.0.bias, program.stem.2.weight, program.stem.2.bias." in rank.error
+        )
 
 
 def test_audit_passes_a_sound_run():
@@ -169,13 +171,18 @@ def test_the_parameter_report():
     first, second = launch(report)
     rows, printed = first.value
     columns = ("optimizers", "steps_with_gradient", "moved", "ranks_agree")
-    assert {name: [rows[f"program.{name}"][key] for key in columns] for name in ("stem.0.bias", "middle.0.bias", "head.0.bias", "spare.bias")} == {
+    assert {
+        name: [rows[f"program.{name}"][key] for key in columns]
+        for name in ("stem.0.bias", "middle.0.bias", "head.0.bias", "spare.bias")
+    } == {
         "stem.0.bias": [["0:SGD"], 5, True, False],
         "middle.0.bias": [["0:SGD"], 2, True, True],
         "head.0.bias": [[], 5, False, True],
         "spare.bias": [["0:SGD"], 0, False, True],
     }
-    assert ["program.stem.0", "0:SGD", "5", "of", "5", "yes", "partly"] in [line.split() for line in printed.splitlines()]
+    assert ["program.stem.0", "0:SGD", "5", "of", "5", "yes", "partly"] in [
+        line.split() for line in printed.splitlines()
+    ]
     assert second.value[1] == ""
     assert not first.said("no gradient")
 

@@ -83,7 +83,9 @@ class SkipsABackward(programs.Gan):
     skipped_step = 2
 
     def update(self, run, loss, optimizer):
-        if (run.index, run.rank) != (self.skipped_step, 1) or optimizer.param_groups[0]["params"][0] is not self.stem[0].weight:
+        if (run.index, run.rank) != (self.skipped_step, 1) or optimizer.param_groups[0]["params"][0] is not self.stem[
+            0
+        ].weight:
             super().update(run, loss, optimizer)
 
 

@@ -27,7 +27,10 @@ def generate(seed, ranks):
     optimizer_count = 1 if style == "automatic" and LIGHTNING >= (2, 0) else choose.choice([1, 1, 2, 3])
     by_rank, by_step = choose.random() < 0.6, choose.random() < 0.6
     collectives = choose.random() < 0.25
-    hooked, freezes = choose.random() < 0.2, choose.random() < 0.4 and not (style == "automatic" and optimizer_count > 1)
+    hooked, freezes = (
+        choose.random() < 0.2,
+        choose.random() < 0.4 and not (style == "automatic" and optimizer_count > 1),
+    )
     bare = style == "manual" and choose.random() < 0.15
     to_none = choose.random() < 0.5
 
@@ -76,7 +79,10 @@ def generate(seed, ranks):
                 elif kind == "function":
                     links.append(Identity.apply)
                 elif kind != "nothing":
-                    wrap, inner = checkpoint if kind == "checkpoint" else OwnCheckpoint.apply, self.chain(roll, depth + 1)
+                    wrap, inner = (
+                        checkpoint if kind == "checkpoint" else OwnCheckpoint.apply,
+                        self.chain(roll, depth + 1),
+                    )
                     links.append(lambda x, wrap=wrap, inner=inner: wrap(inner, x))
 
             def apply(x):

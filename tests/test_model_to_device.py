@@ -6,7 +6,9 @@ from harness.releases import LIGHTNING
 pytestmark = pytest.mark.skipif(not (1, 5) <= LIGHTNING < (1, 8), reason="outside the patch's gate")
 
 
-@pytest.mark.parametrize(("strategy", "device"), [("Plain", "meta"), ("DeepSpeedLike", "cpu"), ("MyFullySharded", "cpu")])
+@pytest.mark.parametrize(
+    ("strategy", "device"), [("Plain", "meta"), ("DeepSpeedLike", "cpu"), ("MyFullySharded", "cpu")]
+)
 def test_the_length_is_reduced_on_the_root_device(strategy, device):
     assert "must be CUDA" in attempt(lambda: measure_loader(strategy), skip="model_to_device")[0].error
     assert [rank.value for rank in launch(lambda: measure_loader(strategy))] == [[5, device]] * 2

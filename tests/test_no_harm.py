@@ -141,5 +141,7 @@ def test_a_wrapper_that_outlives_its_fit_averages_as_stock():
 
 
 def test_one_rank_alone():
-    (rank,) = launch(lambda: mismatch(naive(programs.CheckpointedGan), weights(fit(programs.CheckpointedGan).program)), 1)
+    (rank,) = launch(
+        lambda: mismatch(naive(programs.CheckpointedGan), weights(fit(programs.CheckpointedGan).program)), 1
+    )
     assert rank.value == []

@@ -39,7 +39,11 @@ def test_it_brings_only_wrapt_and_packaging(python):
 
 def test_status_without_lightning(python):
     done = python("-m", "lightning_ddp_patches", "status")
-    assert done.stdout.splitlines()[1:] == ["auto-apply: working", "torch is not installed", "Lightning is not installed"]
+    assert done.stdout.splitlines()[1:] == [
+        "auto-apply: working",
+        "torch is not installed",
+        "Lightning is not installed",
+    ]
     assert python("-c", "import lightning_ddp_patches; lightning_ddp_patches.undo()").returncode == 0
 
 

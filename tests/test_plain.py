@@ -122,10 +122,7 @@ def test_several_wrappers_in_one_backward(same_graph, fails_once):
                 with pytest.raises(RuntimeError, match="out of memory"):
                     head(middle(programs.Explodes.apply(stem(x)))).sum().backward()
             hidden = stem(x)
-            if same_graph or run.rank:
-                hidden = middle(hidden)
-            else:
-                hidden = self.middle[0](hidden)
+            hidden = middle(hidden) if same_graph or run.rank else self.middle[0](hidden)
             programs.descend(run, head(hidden).pow(2).mean(), optimizers[0])
 
     def how(program):

@@ -2,12 +2,12 @@
 
 from types import SimpleNamespace
 
+import pytorch_lightning as pl
 import torch
 from harness import programs
 from harness.program import build, fit, mismatch, module_for, weights
 from harness.ranks import launch
 from harness.releases import LIGHTNING, quiet
-import pytorch_lightning as pl
 
 
 class Skips(programs.Healthy):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import json
 import os
+import shutil
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +25,20 @@ class ParameterReport:
     def __new__(cls, *_: Any, **__: Any) -> ParameterReport:
         # Which `Callback` to derive from is known only once the user has imported a Lightning.
         loaded = tuple(sys.modules[name].Callback for name in PACKAGES if name in sys.modules)
-        return object.__new__(_derive(cls, tuple(base for base in loaded if not issubclass(cls, base))))
+        derived: type[ParameterReport] = _derive((cls, *(base for base in loaded if not issubclass(cls, base))))
+        return object.__new__(derived)
 
     def __init__(self) -> None:
         self._rows: list[dict[str, Any]] = []
         self._tally: Tally | None = None
         # Under `ddp_spawn` the ranks have copies of this object, and a file brings the rows home.
-        self._folder: Any = tempfile.TemporaryDirectory(prefix="parameter-report-")
-        self._handover, self._home = Path(self._folder.name, "rows.json"), os.getpid()
+        folder, self._home = tempfile.mkdtemp(prefix="parameter-report-"), os.getpid()
+        self._handover = Path(folder, "rows.json")
+        weakref.finalize(self, _remove, folder, self._home)
 
     def __reduce__(self) -> Any:
         declared = vars(type(self)).get("_declared", type(self))
-        return _blank, (declared,), {**vars(self), "_folder": None, "_tally": None}
+        return _blank, (declared,), {**vars(self), "_tally": None}
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -61,8 +65,14 @@ class ParameterReport:
 
 
 @functools.lru_cache(maxsize=None)
-def _derive(cls: type, callbacks: tuple[type, ...]) -> Any:
-    return type(cls.__name__, (cls, *callbacks), {"_declared": cls, "__module__": cls.__module__}) if callbacks else cls
+def _derive(bases: tuple[type, ...]) -> Any:
+    cls = bases[0]
+    return type(cls.__name__, bases, {"_declared": cls, "__module__": cls.__module__}) if bases[1:] else cls
+
+
+def _remove(folder: str, home: int) -> None:
+    if os.getpid() == home:  # not in a forked rank
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _blank(cls: Any) -> Any:

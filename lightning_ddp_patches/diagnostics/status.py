@@ -17,7 +17,9 @@ def collect() -> dict[str, Any]:
     failures = {} if any(name in sys.modules for name in _startup.PACKAGES) else _import_lightning()
     with contextlib.suppress(ImportError):
         importlib.import_module("torch")
-    found = [_describe(name, failures.get(name)) for name in _startup.PACKAGES if name in sys.modules or name in failures]
+    found = [
+        _describe(name, failures.get(name)) for name in _startup.PACKAGES if name in sys.modules or name in failures
+    ]
     return {
         "version": __version__,
         "mode": mode,
@@ -58,7 +60,9 @@ def _describe(package: str, error: str | None) -> dict[str, Any]:
     installation = _startup.installations.get(package)
     return {
         "package": package,
-        "version": installation.gate.version if installation else getattr(sys.modules.get(package), "__version__", None),
+        "version": installation.gate.version
+        if installation
+        else getattr(sys.modules.get(package), "__version__", None),
         "error": error,
         "patches": {name: verdict._asdict() for name, verdict in installation.verdicts.items()} if installation else {},
     }

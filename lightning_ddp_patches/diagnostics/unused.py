@@ -43,7 +43,9 @@ class UnusedParameters:
         averager, self._driver = self._driver.averager, None
         used = {id(averager.roster.parameters[index]) for index in (*averager.ever_averaged, *averager.pending)}
         unused = self._trainable - used
-        names = [name for name, each in self._fit.module.named_parameters() if id(each) in unused and each.requires_grad]
+        names = [
+            name for name, each in self._fit.module.named_parameters() if id(each) in unused and each.requires_grad
+        ]
         if names:
             warn(
                 f"these trainable parameters got no gradient on any rank in the first {self._steps} steps: "

@@ -32,14 +32,14 @@ class Fit:
         self.cleanup = contextlib.ExitStack()
         self.wraps = Wraps()
         self.cleanup.callback(self.wraps.undo)
-        self._listeners: dict[str, list[Callable[..., None]]] = defaultdict(list)
+        self._listeners: dict[str, list[Callable[..., object]]] = defaultdict(list)
         self.cleanup.callback(self._listeners.clear)
         self._ambient_exception = sys.exc_info()[0]  # `fit` may itself run in an `except` block
 
         # Set by patches.
         self.repairs_automatic = self.repairs_manual = self.tolerates_unused = False
 
-    def on(self, event: str, listener: Callable[..., None]) -> None:
+    def on(self, event: str, listener: Callable[..., object]) -> None:
         self._listeners[event].append(listener)
 
     def emit(self, event: str, *args: Any) -> None:

@@ -52,7 +52,7 @@ class ManualStepObserver:
 
     def _step_of(self, optimizer: Any) -> Any:
         def step(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            closure = kwargs.get("closure", args[0] if args else None)
+            closure: Any = kwargs.get("closure", args[0] if args else None)
 
             def closure_then_gradients(*arguments: Any, **keywords: Any) -> Any:
                 loss = closure(*arguments, **keywords)

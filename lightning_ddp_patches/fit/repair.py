@@ -47,7 +47,9 @@ class Repair:
         if fit.mode == "audit":
             return "audit mode repairs nothing"
         # Lightning 1.0 and 1.1 have a `forward` of their own, which we know.
-        legacy = getattr(sys.modules.get(f"{fit.package}.overrides.data_parallel"), "LightningDistributedDataParallel", None)
+        legacy = getattr(
+            sys.modules.get(f"{fit.package}.overrides.data_parallel"), "LightningDistributedDataParallel", None
+        )
         reason = fit.why_foreign() or why_left_stock(wrapper, [legacy.forward] if legacy else [])
         if reason:
             return reason
@@ -60,7 +62,9 @@ class Repair:
         return None
 
     def _announce(self, reason: str | None) -> None:
-        line = f"gradients are left to stock Lightning: {reason}" if reason else f"active: {', '.join(self._fit.patches)}"
+        line = (
+            f"gradients are left to stock Lightning: {reason}" if reason else f"active: {', '.join(self._fit.patches)}"
+        )
         if line != self._announced:
             self._announced = line
             importlib.import_module(f"{self._fit.package}.utilities").rank_zero_info(PREFIX + line)

@@ -92,7 +92,6 @@ class Averager:
         self._reach, self._postponing = reach, only is None
         self.dispatch = Dispatch(self.council, self.layout, self.transport, intent, expected)
 
-    @torch.no_grad()
     def finish(self) -> bool:
         """Agree on what backward really touched, send what the plan missed, and write the averages.
 
@@ -125,7 +124,6 @@ class Averager:
         self.on_averaged(averaged)
         return True
 
-    @torch.no_grad()
     def abort(self, error: BaseException) -> None:
         """Backward raised here. Keep the collectives in order without waiting, since this rank may be dying."""
         if self.dispatch is None:
@@ -134,7 +132,7 @@ class Averager:
         self.is_unfinished = True
         if isinstance(error, Exception):
             # A second failure must not hide the first.
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception), torch.no_grad():
                 dispatch.send_rest()
                 self.council.note(Topic.BACKWARD_FAILED)
                 self._call_off(dispatch)
@@ -238,6 +236,7 @@ class Averager:
 def conclude(averagers: list[Averager]) -> None:
     """Finish one backward's averagers. Where it raised on another rank, meet that rank's next try."""
     while averagers:
-        averagers = [averager for averager in averagers if not averager.finish()]
+        with torch.no_grad():
+            averagers = [averager for averager in averagers if not averager.finish()]
         for averager in averagers:
             averager.begin(alone=len(averagers) == 1)

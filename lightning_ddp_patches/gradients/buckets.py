@@ -27,7 +27,8 @@ class Bucket:
         self._views = []
         offset = 0
         for parameter in parameters:
-            strides = torch.empty_like(parameter).stride()  # as autograd lays the gradient out
+            # As autograd lays the gradient out.
+            strides = (parameter if parameter.is_contiguous() else torch.empty_like(parameter)).stride()
             self._views.append(self._flat.as_strided(parameter.shape, strides, offset))
             offset += parameter.numel()
         self._flight: Any = None

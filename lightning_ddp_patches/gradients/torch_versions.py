@@ -94,5 +94,5 @@ def is_joining(ddp: Any) -> bool:
 def build_stock_reducer(ddp: Any) -> None:
     """Give the wrapper a reducer and a logger as its constructor did."""
     takes = inspect.signature(ddp._ddp_init_helper).parameters
-    arguments = [*ddp._build_params_for_reducer(), {}, False] if takes else []
+    arguments: list[Any] = [*ddp._build_params_for_reducer(), {}, False] if takes else []
     ddp._ddp_init_helper(*arguments[: len(takes)])

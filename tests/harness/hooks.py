@@ -5,7 +5,11 @@ import torch.distributed as dist
 
 
 def buffer_of(bucket):
-    return bucket.buffer() if hasattr(bucket, "buffer") else (bucket.get_tensor() if hasattr(bucket, "get_tensor") else bucket.get_tensors()[0])
+    return (
+        bucket.buffer()
+        if hasattr(bucket, "buffer")
+        else (bucket.get_tensor() if hasattr(bucket, "get_tensor") else bucket.get_tensors()[0])
+    )
 
 
 def register(wrapper, state, hook):

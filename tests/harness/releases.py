@@ -17,7 +17,9 @@ LIGHTNING, TORCH = _release(pl.__version__), _release(torch.__version__)
 
 def quiet(checkpoints=False):
     if LIGHTNING >= (1, 5):
-        return dict(logger=False, enable_checkpointing=checkpoints, enable_progress_bar=False, enable_model_summary=False)
+        return dict(
+            logger=False, enable_checkpointing=checkpoints, enable_progress_bar=False, enable_model_summary=False
+        )
     return dict(logger=False, checkpoint_callback=checkpoints, progress_bar_refresh_rate=0, weights_summary=None)
 
 
