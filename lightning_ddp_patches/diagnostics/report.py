@@ -25,7 +25,8 @@ class ParameterReport:
     def __new__(cls, *_: Any, **__: Any) -> ParameterReport:
         # Which `Callback` to derive from is known only once the user has imported a Lightning.
         loaded = tuple(sys.modules[name].Callback for name in PACKAGES if name in sys.modules)
-        derived: type[ParameterReport] = _derive((cls, *(base for base in loaded if not issubclass(cls, base))))
+        bases: Any = (cls, *(base for base in loaded if not issubclass(cls, base)))
+        derived: type[ParameterReport] = _derive(bases)
         return object.__new__(derived)
 
     def __init__(self) -> None:

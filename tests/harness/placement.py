@@ -8,8 +8,6 @@ from .program import build, module_for
 from .programs import Healthy
 from .releases import LIGHTNING, rank_trainer, strategy_class
 
-META = torch.device("meta")
-
 
 class Measured(Exception):
     """Nothing can train on `meta`, so the fit ends here."""
@@ -19,7 +17,7 @@ def measure_loader(name="Plain", hook="setup"):
     """(the number of batches, the device of the model's parameters) as a user's hook gets them."""
 
     def reduce(self, tensor, *_, **__):
-        if tensor.device != META:
+        if tensor.device.type != "meta":
             raise RuntimeError("Tensors must be CUDA and dense")
         return torch.tensor(2 * Healthy.steps)
 
@@ -33,7 +31,7 @@ def measure_loader(name="Plain", hook="setup"):
         raise Measured
 
     found = []
-    changes = {"root_device": META, "reduce": reduce, "teardown": lambda self: None}
+    changes = {"root_device": torch.device("meta"), "reduce": reduce, "teardown": lambda self: None}
     changes["reconciliate_processes"] = lambda self, trace: None
     changes["configure_ddp"] = lambda self: None  # gloo cannot broadcast on `meta`
     module = module_for(build(Healthy))
