@@ -15,7 +15,7 @@ class Stack(NamedTuple):
 _OLD = "six protobuf<3.21 setuptools==59.5.0"
 
 STACKS = {
-    "1.0": Stack("3.7", f"pytorch-lightning==1.0.8 torch==1.7.0 numpy<1.20 fairscale==0.3.0 {_OLD}"),
+    "1.0": Stack("3.7", f"pytorch-lightning==1.0.8 torch==1.7.0 numpy<1.20 fairscale==0.3.7 {_OLD}"),
     "1.1": Stack("3.8", f"pytorch-lightning==1.1.8 torch==1.7.1 numpy<1.20 {_OLD}"),
     "1.2": Stack("3.8", f"pytorch-lightning==1.2.10 torch==1.8.1 torchmetrics==0.2.0 numpy<1.20 {_OLD}"),
     "1.3": Stack("3.8", f"pytorch-lightning==1.3.8 torch==1.8.1 torchmetrics==0.3.2 numpy<1.20 {_OLD}"),

@@ -8,7 +8,7 @@ import torch
 
 from .diagnostics.guard import Guard
 from .diagnostics.unused import UnusedParameters
-from .fit.fit import Fit, running_fits
+from .fit.fit import Fit, identity, running_fits
 from .fit.observers import ManualStepObserver, observe_backwards
 from .fit.repair import Repair
 from .fit.seams import TESTED_LIGHTNING, TESTED_TORCH, Seams, fit_targets
@@ -79,15 +79,15 @@ class Installation:
 
     def _run(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trainer = instance if isinstance(instance, self.lightning.Trainer) else getattr(instance, "trainer", None)
-        if trainer is None or id(trainer) in running_fits or self.gate.seams is None:
+        if trainer is None or identity(trainer) in running_fits or self.gate.seams is None:
             return wrapped(*args, **kwargs)
         names = [patch.name for patch in self._applied]
         fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings.mode, names)
         if fit.wrapper is None and trainer.world_size <= 1:
             return wrapped(*args, **kwargs)
         with fit.cleanup:
-            running_fits[id(trainer)] = fit
-            fit.cleanup.callback(running_fits.pop, id(trainer))
+            running_fits[identity(trainer)] = fit
+            fit.cleanup.callback(running_fits.pop, identity(trainer))
             self._attach(fit)
             return wrapped(*args, **kwargs)
 
@@ -106,6 +106,7 @@ class Installation:
 def _hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if running_fits:
         call = args if instance is None else (instance, *args)
-        if len(call) > 1 and id(call[0]) in running_fits:
-            running_fits[id(call[0])].emit(*call[1:])
+        fit = running_fits.get(identity(call[0])) if len(call) > 1 else None
+        if fit:
+            fit.emit(*call[1:])
     return wrapped(*args, **kwargs)

@@ -62,7 +62,7 @@ def wrapped():
         name
         for holder in holders
         for name, value in list(getattr(holder, "__dict__", {}).items())
-        if type(value) is wrapt.FunctionWrapper
+        if issubclass(type(value), wrapt.FunctionWrapper)
     }
 
 

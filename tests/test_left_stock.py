@@ -1,14 +1,19 @@
 """What depends on torch's own reducer keeps it, and the log says why."""
 
 import logging
+import os
 
 import pytest
+import pytorch_lightning as pl
 import torch.distributed as dist
 from harness import programs
 from harness.program import build, fit, mismatch, module_for, weights
 from harness.ranks import launch
 from harness.releases import LIGHTNING, TORCH, strategy_class
 from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ddp_patches.fit.seams import seams_of
+from lightning_ddp_patches.patching.versions import release_of
 
 
 def logged(function):
@@ -95,6 +100,19 @@ def test_join_with_uneven_batches():
         return weights(fit(None, module))
 
     assert_left_stock(uneven, "Join")
+
+
+def test_a_loop_that_we_do_not_hear_is_reported():
+    def unheard():
+        hooks = seams_of(release_of(pl.__version__)).hooks
+        owner = hooks.owner("pytorch_lightning")
+        setattr(owner, hooks.name, vars(owner)[hooks.name].__wrapped__)
+        return weights(fit(programs.Healthy))
+
+    assert_left_stock(
+        lambda: unheard() if os.environ["LIGHTNING_DDP_PATCHES"] == "on" else weights(fit(programs.Healthy)),
+        "does not call on_train_batch_start",
+    )
 
 
 def test_a_strategy_that_is_known_to_treat_gradients_itself():

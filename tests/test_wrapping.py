@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import wrapt
@@ -35,6 +36,15 @@ def test_one_object_is_wrapped_and_still_pickles():
     wraps, chosen = Wraps(), Derived()
     wraps.wrap_method(chosen, "value", doubling)
     assert (chosen.value(), pickle.loads(pickle.dumps(chosen)).value()) == (2, 1)
+    wraps.undo()
+
+
+def test_a_wrapped_bound_method_pickles_and_copies():
+    wraps, holder = Wraps(), Derived()
+    wraps.wrap(Derived, "value", doubling)
+    holder.method = holder.value
+    for duplicate in (pickle.loads(pickle.dumps(holder)), copy.deepcopy(holder)):
+        assert (duplicate.method(), duplicate.method.__self__) == (2, duplicate)
     wraps.undo()
 
 

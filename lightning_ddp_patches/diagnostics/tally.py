@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Collection
 
 from ..fit.driver import LightningDriver
-from ..fit.fit import running_fits, unwrap_optimizer
+from ..fit.fit import identity, running_fits, unwrap_optimizer
 from ..gradients.averager import parameters_of
 from ..gradients.graph import accumulator_of, can_have_gradient
 from .checksum import checksum
@@ -23,7 +23,7 @@ class Tally:
         self._this_step: set[int] = set()
         self._hooks: list[Any] = []
 
-        self._fit = running_fits.get(id(trainer))
+        self._fit = running_fits.get(identity(trainer))
         wrapper = self._fit.wrapper if self._fit and not self._fit.why_foreign() else None
         self._mailbox = Mailbox(wrapper) if wrapper else None
         if self._fit:
@@ -35,8 +35,8 @@ class Tally:
 
     def end_step(self) -> None:
         self._steps += 1
-        for identity in self._this_step & self._counts.keys():
-            self._counts[identity] += 1
+        for key in self._this_step & self._counts.keys():
+            self._counts[key] += 1
         self._this_step.clear()
 
     def close(self) -> list[dict[str, Any]]:

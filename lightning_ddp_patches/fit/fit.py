@@ -16,7 +16,12 @@ from .seams import Method, Seams
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
 
-running_fits: dict[int, Fit] = {}  # by id of the trainer
+running_fits: dict[int, Fit] = {}  # by `identity`
+
+
+def identity(trainer: Any) -> int:
+    """In a rank that Lightning 1.3 spawns, the trainer is two objects that share their attributes."""
+    return id(vars(trainer))
 
 
 def lineage(value: Any, package: str = "") -> str:

@@ -21,8 +21,10 @@ class Repair:
         self._fit = fit
         self._wrapper: Any = self  # not yet seen
         self._takeover: Takeover | None = None
+        self._first_step = fit.trainer.global_step
         self._announced: str | None = None
         fit.on("on_train_batch_start", self._follow_wrapper)
+        fit.on("synchronising_backward", self._check_that_batches_are_heard)
         fit.cleanup.callback(self._retire)
         Lockstep(fit)
 
@@ -41,6 +43,12 @@ class Repair:
             else:
                 self._fit.emit("takeover", LightningDriver(self._fit, self._takeover))
         self._announce(reason)
+
+    def _check_that_batches_are_heard(self) -> None:
+        if self._announced is None and self._fit.trainer.global_step > self._first_step:
+            reason = "this training loop does not call on_train_batch_start"
+            self._announce(reason)
+            complain(f"unable to apply: {reason}.", fatal=self._fit.mode != "on")
 
     def _obstacle(self) -> str | None:
         fit, wrapper = self._fit, self._wrapper

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any, Callable, Dict, Tuple
 
@@ -11,6 +12,20 @@ import wrapt
 Wrapper = Callable[[Any, Any, Tuple[Any, ...], Dict[str, Any]], Any]
 
 _INHERITED = object()
+
+
+class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[misc, type-arg, unused-ignore]
+    """Pickles and copies as a bound method does. A trainer may hold one, and `ddp_spawn` pickles the trainer."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol) if hasattr(self, "__self__") else self.__qualname__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return getattr(copy.deepcopy(self.__self__, memo), self.__name__) if hasattr(self, "__self__") else self
+
+
+class _FunctionWrapper(wrapt.FunctionWrapper):  # type: ignore[misc, type-arg, unused-ignore]
+    __bound_function_wrapper__ = _BoundWrapper
 
 
 class Wraps:
@@ -25,7 +40,7 @@ class Wraps:
         holders = owner.__mro__ if isinstance(owner, type) else ()
         inherited = [vars(holder)[name] for holder in holders if name in vars(holder)]
         original = inherited[0] if inherited else getattr(owner, name)
-        replacement = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: self._active)
+        replacement = _FunctionWrapper(original, wrapper, enabled=lambda: self._active)
         self._replace(owner, name, replacement)
         return replacement
 
