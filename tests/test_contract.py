@@ -52,7 +52,7 @@ BROKEN_ON_STOCK = [
 ]
 
 
-@pytest.mark.parametrize("name", [*BROKEN_ON_STOCK, "Gan", "ThrownAwayGradients"])
+@pytest.mark.parametrize("name", [*BROKEN_ON_STOCK, "Gan", "ThrownAwayGradients", "SecondOrder"])
 def test_matches_the_reference(name):
     assert_right(getattr(programs, name))
 

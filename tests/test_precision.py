@@ -84,7 +84,7 @@ def test_the_same_under_manual_optimization(bare):
 
 
 @needs_compile
-@pytest.mark.parametrize("program", [programs.Unused, programs.Gan])
+@pytest.mark.parametrize("program", [programs.Unused, programs.LocalThenSynchronising])
 def test_a_compiled_module(program):
     program = type("Compiled", (program,), {"ddp": (*program.ddp, USUAL_BUCKETS)})
 

@@ -68,6 +68,17 @@ class LocalSgd(programs.Program):
             programs.descend(run, self(x).pow(2).mean(), optimizers[0])
 
 
+class WithOddFrozenWeights(programs.Healthy):
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Parameter(torch.arange(4), requires_grad=False)
+        self.empty = nn.Parameter(torch.zeros(0), requires_grad=False)
+
+    def prepare(self, wrapper):
+        with getattr(torch, "inference_mode", torch.no_grad)():
+            self.teacher = nn.Parameter(torch.ones(4), requires_grad=False)
+
+
 class SparseOnEveryRank(programs.SparseEmbedding):
     def loss(self, x, run):
         return self(x + self.table(x.argmax(1) % 10)).pow(2).mean()
@@ -89,6 +100,7 @@ def needs(condition, program):
         WithRoundingHook,
         AccumulatingAsViews,
         SparseOnEveryRank,
+        WithOddFrozenWeights,
         needs(LIGHTNING < (2, 0), AlternatingAndAccumulating),
         needs(LIGHTNING >= (1, 1), ManualWithBuffers),
         needs(LIGHTNING >= (1, 2), ToggledAccumulation),

@@ -9,6 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from .comm_hooks import follows_reducer, known_hook
+from .graph import is_ordinary
 from .torch_versions import is_joining
 
 # Attributes that are absent or false on a wrapper that we understand.
@@ -48,8 +49,8 @@ def why_left_stock(ddp: Any, other_forwards: Collection[Any] = ()) -> str | None
     for parameter in ddp.module.parameters():
         if hasattr(parameter, "_in_backward_optimizers"):
             return "an optimizer runs inside backward"
-        if type(parameter.data) is not torch.Tensor or parameter.layout != torch.strided:
-            return "a parameter is a tensor subclass or is not dense"
+        if parameter.requires_grad and not is_ordinary(parameter):
+            return "a trainable parameter is a tensor subclass or is not dense"
     label = hook_label(ddp)
     # Without the hook in hand there is no telling what a wrapper hook wraps.
     if follows_reducer(label) or "Builtin" in label or ("wrapper_hook" in label and not known_hook(ddp)):

@@ -65,5 +65,12 @@ def accumulator_of(parameter: torch.Tensor) -> Any:
     return node
 
 
+def is_ordinary(parameter: torch.Tensor) -> bool:
+    return type(parameter.data) is torch.Tensor and parameter.layout == torch.strided
+
+
 def can_have_gradient(parameter: torch.Tensor) -> bool:
-    return bool(parameter.is_floating_point() or parameter.is_complex()) and parameter.is_leaf
+    """One that we can average, that is. A frozen model may hold weights of any other kind."""
+    is_inference = getattr(parameter, "is_inference", bool)()
+    is_numeric = parameter.is_floating_point() or parameter.is_complex()
+    return bool(is_numeric and parameter.is_leaf and not is_inference and is_ordinary(parameter))

@@ -329,6 +329,20 @@ class RetainedGraph(Program):
         optimizers[0].step()
 
 
+class SecondOrder(Program):
+    """The averaged gradients keep their local graph, as a second-order optimizer needs."""
+
+    ddp = STRICT
+
+    def step(self, x, optimizers, run):
+        for parameter in self.parameters():
+            parameter.grad = None
+        run.backward(self.head(x).pow(2).mean(), optimizers[0], create_graph=True)
+        if hasattr(run, "module"):
+            assert torch.autograd.grad(self.head[2].bias.grad.sum(), self.head[2].bias)[0].item() == 2
+        optimizers[0].step()
+
+
 class Inputs(Program):
     ddp = FIND_UNUSED
 
