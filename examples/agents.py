@@ -6,7 +6,9 @@ rank's weights to the current folder.
 """
 
 import argparse
+import os
 import tempfile
+import traceback
 
 import torch
 import torch.distributed as dist
@@ -36,7 +38,7 @@ class Ppo(nn.Module):
         super().__init__()
         self.actor, self.value = network(2, 2), network(2, 1)
         self.log_std = nn.Parameter(torch.zeros(2))  # joins the loss outside `forward`
-        self.optimizer = torch.optim.Adam(self.parameters(), 1e-2)
+        self.optimizer = torch.optim.Adam(self.parameters(), 2e-3)
 
     def forward(self, states):
         return self.actor(states), self.value(states).squeeze(1)
@@ -47,7 +49,8 @@ class Ppo(nn.Module):
             old_policy = Normal(means, self.log_std.exp())
             actions = old_policy.sample()
             rewards = reward(states, actions)
-            advantages = (rewards - values) / (rewards - values).std()
+            advantages = rewards - values
+            advantages = (advantages - advantages.mean()) / advantages.std()
         for _ in range(3):
             means, values = wrapper(states)
             ratios = (Normal(means, self.log_std.exp()).log_prob(actions) - old_policy.log_prob(actions)).sum(1).exp()
@@ -58,12 +61,13 @@ class Ppo(nn.Module):
 class Sac(nn.Module):
     def __init__(self):
         super().__init__()
-        self.actor, self.log_std, self.critic = network(2, 2), network(2, 2), network(4, 1)
+        self.actor = nn.Sequential(network(2, 2), nn.Tanh())
+        self.log_std, self.critic = network(2, 2), network(4, 1)
         self.for_actor = torch.optim.Adam([*self.actor.parameters(), *self.log_std.parameters()], 3e-3)
         self.for_critic = torch.optim.Adam(self.critic.parameters(), 3e-2)
 
     def policy(self, states):
-        return Normal(self.actor(states), self.log_std(states).exp())
+        return Normal(self.actor(states), (self.log_std(states).tanh() - 1.5).exp())
 
     def forward(self, states, actions=None):
         """The soft value of the given actions, or of the policy's own. Each uses a part of the agent."""
@@ -71,7 +75,7 @@ class Sac(nn.Module):
         if actions is None:
             policy = self.policy(states)
             actions, entropy = policy.rsample(), policy.entropy().sum(1)
-        return self.critic(torch.cat([states, actions], 1)).squeeze(1) + 0.2 * entropy
+        return self.critic(torch.cat([states, actions], 1)).squeeze(1) + 0.05 * entropy
 
     def learn(self, wrapper, states):
         actions = self.policy(states).sample()
@@ -85,7 +89,7 @@ def train(rank, options, store):
     agent = {"ppo": Ppo, "sac": Sac}[options.agent]()
     wrapper = patch_ddp(DistributedDataParallel(agent, find_unused_parameters=options.find_unused_parameters))
     errors = []
-    for _ in range(250):
+    for _ in range(150):
         states = 2 * torch.rand(128, 2) - 1
         errors.append(-reward(states, agent.actor(states)).mean().item())
         agent.learn(wrapper, states)
@@ -95,9 +99,17 @@ def train(rank, options, store):
     dist.barrier()
 
 
+def run_rank(*arguments):
+    try:
+        train(*arguments)
+    except RuntimeError:
+        traceback.print_exc()
+        os._exit(1)  # after its reducer has failed, stock torch can hang on the way out
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agent", choices=["ppo", "sac"])
     parser.add_argument("--find-unused-parameters", action="store_true")
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(train, (parser.parse_args(), f"{folder}/store"), nprocs=2)
+        torch.multiprocessing.spawn(run_rank, (parser.parse_args(), f"{folder}/store"), nprocs=2)

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from harness import programs
 from harness.program import Program, assert_right, build, fit, module_for, train, weights
 from harness.programs import Explodes
-from harness.ranks import attempt, errors, launch
+from harness.ranks import attempt, errors, launch, run_python
 from harness.releases import LIGHTNING, TORCH
 
 
@@ -165,3 +166,10 @@ def test_streams_may_end_their_epochs_apart():
 
     stock, patched = (launch(streamed, mode=mode)[0].value for mode in ("off", "on"))
     assert all(torch.equal(value, patched[name]) for name, value in stock.items())
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_failing_script_exits(where, tmp_path):
+    done = run_python(Path(__file__).parent / "scripts" / "dying_rank.py", where, cwd=tmp_path, timeout=60)
+    assert done.returncode == 1
+    assert "rank 1 fails" in done.stderr or "lost the other ranks" in done.stderr
