@@ -64,6 +64,7 @@ def _rank(train, mode, rank, count, store, clock):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # vanishing gradients would otherwise time the processor's slow path
     switch(mode)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
     torch.manual_seed(rank)

@@ -30,14 +30,15 @@ class Timed(pl.LightningModule):
 class Transformer(Timed):
     """12 layers, 38 MB."""
 
-    def __init__(self, clock, around_layer=None):
+    def __init__(self, clock, around_layer=None, batch=16):
         super().__init__(clock)
+        self.batch = batch  # sequences of 32 tokens
         self.embedding = nn.Linear(256, 256)
         self.layers = nn.ModuleList(nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0) for _ in range(12))
         self.around_layer = around_layer or (lambda layer, x: layer(x))
 
     def training_step(self, *_):
-        x = self.embedding(torch.randn(32, 4, 256))
+        x = self.embedding(torch.randn(32, self.batch, 256))
         for layer in self.layers:
             x = self.around_layer(layer, x)
         return x[..., 0].pow(2).mean()
@@ -105,9 +106,9 @@ class Work(NamedTuple):
     baselines: dict  # all run with the package off
 
 
-def against_strict_stock(model, **options):
-    train = lightning(model, **options)
-    return Work(2, train, {"stock, find_unused_parameters=False": train})
+def against_strict_stock(model, accumulate=1):
+    train = lightning(model, accumulate)
+    return Work(accumulate, train, {"stock, find_unused_parameters=False": train})
 
 
 def tiny(parameters, steps_per_block):
@@ -120,12 +121,13 @@ _tolerant_gan = lightning(Gan, find_unused_parameters=True)
 
 WORKS = {
     "transformer": against_strict_stock(Transformer),
+    "small-batch": against_strict_stock(partial(Transformer, batch=4)),
     "accumulation": against_strict_stock(Transformer, accumulate=2),
     "function": against_strict_stock(partial(Transformer, around_layer=lambda layer, x: layer(Identity.apply(x)))),
     "tiny-1000": tiny(1000, 6),
     "tiny-10000": tiny(10000, 1),
     "gan": Work(1, _tolerant_gan, {"torch by hand": gan_by_hand, "stock, find_unused_parameters=True": _tolerant_gan}),
     "checkpointing": Work(
-        2, lightning(_checkpointed), {"stock, static_graph=True": lightning(_checkpointed, static_graph=True)}
+        1, lightning(_checkpointed), {"stock, static_graph=True": lightning(_checkpointed, static_graph=True)}
     ),
 }

@@ -38,7 +38,7 @@ BROKEN_ON_STOCK = [
     "GanWithPenaltyAndClosures",
     "RetainedGraph",
     only_if(TORCH >= (1, 8), "inputs= came in torch 1.8", "Inputs"),
-    "LocalThenSynchronising",
+    only_if(TORCH[:2] != (1, 8), "stock is right here", "LocalThenSynchronising"),
     "BareBackward",
     "BareBackwardInClosure",
     "BareAfterManualBackward",

@@ -84,8 +84,8 @@ def test_copying_during_and_after_a_fit():
 
 def test_torchscript_export_after_a_fit():
     def exported():
-        model = Model()
-        rank_trainer(max_steps=3).fit(model)
+        model, trainer = Model(), rank_trainer(max_steps=3)
+        trainer.fit(model)
         assert output(model.to_torchscript()) == output(model)
         return output(model)
 

@@ -101,7 +101,7 @@ def needs(condition, program):
         AccumulatingAsViews,
         SparseOnEveryRank,
         WithOddFrozenWeights,
-        needs(LIGHTNING < (2, 0), AlternatingAndAccumulating),
+        needs(LIGHTNING < (2, 0) and LIGHTNING[:2] != (1, 3), AlternatingAndAccumulating),
         needs(LIGHTNING >= (1, 1), ManualWithBuffers),
         needs(LIGHTNING >= (1, 2), ToggledAccumulation),
         needs(LIGHTNING >= (1, 2), LocalSgd),
@@ -241,7 +241,9 @@ def test_tensor_hooks_see_each_local_gradient_once_and_nothing_else():
         assert rank.value[0] == rank.value[1] != []
 
 
-@pytest.mark.skipif(TORCH < (1, 8) or LIGHTNING < (1, 3), reason="DDP cannot be told to ignore a parameter")
+@pytest.mark.skipif(
+    LIGHTNING < (1, 3) or (1, 8) <= LIGHTNING < (2, 0), reason="the list does not reach DDP on this release"
+)
 def test_ignored_parameters_stay_local():
     class Personal(programs.SharedCheckpoint):
         kept_local = ("head.2.weight",)

@@ -71,6 +71,9 @@ def is_ordinary(parameter: torch.Tensor) -> bool:
 
 def can_have_gradient(parameter: torch.Tensor) -> bool:
     """One that we can average, that is. A frozen model may hold weights of any other kind."""
-    is_inference = getattr(parameter, "is_inference", bool)()
-    is_numeric = parameter.is_floating_point() or parameter.is_complex()
-    return bool(is_numeric and parameter.is_leaf and not is_inference and is_ordinary(parameter))
+    trainable = parameter.requires_grad
+    try:
+        parameter.requires_grad_(True).requires_grad_(trainable)
+    except RuntimeError:  # integers, and tensors made in inference mode
+        return False
+    return bool(parameter.is_leaf) and is_ordinary(parameter)

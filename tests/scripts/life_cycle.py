@@ -75,7 +75,8 @@ def main(launcher):
     else:
         resumed = trainer(launcher, max_epochs=3, resume_from_checkpoint="epoch1.ckpt")
         resumed.fit(model, loader, loader)
-    resumed.test(model, loader)
+    # A new trainer, because in 1.4 the resumed one would load its old checkpoint again.
+    (resumed if RELEASE >= (1, 5) else trainer(launcher)).test(model, loader)
 
 
 if __name__ == "__main__":
