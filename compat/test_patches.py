@@ -6,7 +6,7 @@ import wrapt
 from harness import programs
 from harness.life_cycle import differences, run_script
 from harness.placement import measure_loader
-from harness.program import assert_right, build, fit, module_for, outcome
+from harness.program import assert_right, build, fit, mismatch, module_for, outcome, weights
 from harness.ranks import attempt, launch
 from harness.releases import LIGHTNING
 
@@ -61,6 +61,12 @@ def test_spawn_memory(results, tmp_path):
 
         assert all(rank.value for rank in launch(stays_shared))
         results["spawn_memory"] = "not needed"
+
+
+def test_accumulation_ends_on_stocks_bits():
+    """1.0 and 1.1 average every micro-batch, later releases only the last."""
+    stock, patched = (launch(lambda: weights(fit(programs.Accumulating)), mode=mode) for mode in ("off", "on"))
+    assert not mismatch(stock[0].value, patched[0].value, exact=True)
 
 
 def test_patch_ddp(results):

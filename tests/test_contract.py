@@ -68,7 +68,9 @@ def test_a_bare_backward_gets_one_warning(name):
     assert [len(rank.said("manual_backward(loss)")) for rank in ranks] == [1, 0]
 
 
-@pytest.mark.parametrize("name", ["Healthy", "Gan", "GanWithPenaltyAndClosures", "LocalThenSynchronising"])
+@pytest.mark.parametrize(
+    "name", ["Healthy", "Gan", "GanWithPenaltyAndClosures", "LocalThenSynchronising", "IdleOptimizer"]
+)
 def test_a_sound_run_gets_no_warning(name):
     for rank in assert_right(getattr(programs, name)):
         assert not rank.said("lightning_ddp_patches")

@@ -16,10 +16,12 @@ class BareBackward:
         self._fit = fit
         self._driver: LightningDriver | None = None
         self._lightning_ran_backward = False  # since the last optimizer step
+        self._step_had_backward = False  # one of Lightning's, in this training step
         self._fresh: set[int] = set()  # averaged since their optimizer's last step
         self._asks_alone = True
         self._warned = False
         fit.on("takeover", self._on_takeover)
+        fit.on("training_step", lambda: setattr(self, "_step_had_backward", False))
         fit.on("synchronising_backward", self._on_backward)
         fit.on("local_backward", self._on_backward)
         fit.on("bare_backward", self._on_bare_backward)
@@ -32,7 +34,7 @@ class BareBackward:
         driver.takeover.when_retired(lambda: setattr(self, "_driver", None))
 
     def _on_backward(self) -> None:
-        self._lightning_ran_backward = True
+        self._lightning_ran_backward = self._step_had_backward = True
 
     def _on_bare_backward(self, local: bool) -> None:
         # In a step without `manual_backward`, this is the backward that ends an accumulation.
@@ -61,7 +63,7 @@ class BareBackward:
         indices = averager.roster.indices(parameters_of(optimizer))
         with_gradient = {index for index in indices if averager.roster.parameters[index].grad is not None}
         bare = self._driver.bare & with_gradient
-        accounted_for = not indices.isdisjoint(self._fresh) or not indices.isdisjoint(averager.pending)
+        accounted_for = self._step_had_backward or not indices.isdisjoint([*self._fresh, *averager.pending])
         if must_vote and not closure_to_come and not accounted_for and self._driver.wrapper.require_backward_grad_sync:
             bare = with_gradient  # assigned by hand, say from `torch.autograd.grad`
         postponed = not closure_to_come and not indices.isdisjoint(averager.postponed)

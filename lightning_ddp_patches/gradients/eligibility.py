@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from typing import Any, Collection
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from .comm_hooks import follows_reducer, known_hook

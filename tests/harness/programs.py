@@ -378,6 +378,17 @@ class ThrownAwayGradients(Program):
         optimizers[0].step()
 
 
+class IdleOptimizer(Gan):
+    """From the second step on, one optimizer steps on gradients that are only zeroed."""
+
+    def step(self, x, optimizers, run):
+        run.backward((self.score(x) if run.index else self(x)).pow(2).mean(), optimizers[1])
+        for optimizer in reversed(optimizers):
+            optimizer.step()
+        for parameter in self.parameters():
+            parameter.grad.zero_()
+
+
 class BareBackward(Gan):
     def update(self, run, loss, optimizer):
         optimizer.zero_grad()
