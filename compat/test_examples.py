@@ -35,7 +35,8 @@ def stock_error(folder, script, *arguments):
 
 
 def test_the_gan_on_one_node_and_on_two(tmp_path):
-    assert "Expected to have finished reduction" in stock_error(tmp_path, "gan.py", "--epochs=1")
+    crash = "Expected to have finished reduction|has parameters that were not used"  # 2.x rewords it
+    assert re.search(crash, stock_error(tmp_path, "gan.py", "--epochs=1"))
     one_node = trained(tmp_path / "one", "gan.py", "--epochs=1")
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
 
