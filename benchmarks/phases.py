@@ -8,9 +8,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from harness.ranks import launch
+from lightning_ddp_patches.gradients import buckets, council, dispatch, interception
 from workloads import WORKS
 
-from lightning_ddp_patches.gradients import buckets, council, dispatch, interception
 from lightning_ddp_patches.patching.wrapping import Wraps
 
 PHASES = [

@@ -19,8 +19,8 @@ from harness.program import build
 from turns import take_turns
 from workloads import WORKS, Gan, Tiny, Transformer
 
-from lightning_ddp_patches.diagnostics.checksum import checksum
-from lightning_ddp_patches.diagnostics.guard import next_check
+from lightning_ddp_patches.diagnostics.divergence import next_check
+from lightning_ddp_patches.reducer.checksum import checksum
 
 
 def spread(ratios):

@@ -21,9 +21,9 @@ def patch_ddp(ddp: "_Wrapper") -> "_Wrapper":
     Call it on every rank. Returns `ddp`. Raises TypeError for anything but such a wrapper, and
     RuntimeError for one that depends on torch's own reducer.
     """
-    from .gradients import plain
+    from .reducer import plain
 
-    plain.patch(ddp)
+    plain.patch(ddp, __version__)
     return ddp
 
 

@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 
-from .diagnostics.guard import Guard
+from . import __version__
+from .diagnostics.desync import DesyncDetector
+from .diagnostics.divergence import DivergenceCheck
 from .diagnostics.unused import UnusedParameters
 from .fit.fit import Fit, identity, running_fits
-from .fit.observers import ManualStepObserver, observe_backwards
-from .fit.repair import Repair
+from .fit.listener import FitListener
+from .fit.meeting import Meeting
+from .fit.observers import BackwardObserver, ManualStepObserver, StepTracker, hear_hook
+from .fit.reducer_setup import ReducerSetup
 from .fit.seams import TESTED_LIGHTNING, TESTED_TORCH, Seams, fit_targets
-from .gradients.comm_hooks import hook_registration
-from .gradients.torch_versions import torch_in
 from .patches import PATCHES
 from .patches.gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, Verdict
 from .patching.messages import complain, warn
 from .patching.settings import read_settings
 from .patching.wrapping import Wraps
+from .reducer.construction import watching_wrappers
+from .torch_versions import torch_in
 
 
 class Installation:
@@ -40,8 +44,7 @@ class Installation:
             complain(f"cannot audit {gate.package} {gate.version}: {flaw}.", fatal=True)
         self._report()
         for patch in self._applied:
-            if patch.install:
-                patch.install(gate.package, self._wraps)
+            patch.install(gate.package, self._wraps)
         all_refused = not self._applied and any(verdict.state == UNABLE for verdict in self.verdicts.values())
         if gate.seams and not flaw and not all_refused:
             self._watch_fits(gate.seams)
@@ -49,7 +52,7 @@ class Installation:
     def undo(self) -> None:
         self._wraps.undo()
         if self._watches_fits:
-            hook_registration.release()
+            watching_wrappers.release()
         self._watches_fits = False
         for patch in self._applied:
             self.verdicts[patch.name] = Verdict(SWITCHED_OFF, "undo() was called")
@@ -73,9 +76,14 @@ class Installation:
         package = self.gate.package
         for run in seams.runs:
             self._wraps.wrap(run.owner(package), run.name, self._run)
-        self._wraps.wrap_everywhere(seams.hooks.owner(package), seams.hooks.name, _hear_hook, package)
-        hook_registration.hold()
+        if seams.stage and not seams.stage.flaw(package):
+            self._wraps.wrap(seams.stage.owner(package), seams.stage.name, self._run_stage)
+        self._wraps.wrap_everywhere(seams.hooks.owner(package), seams.hooks.name, hear_hook, package)
+        watching_wrappers.hold()
         self._watches_fits = True
+
+    def _run_stage(self, wrapped: Any, trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._run(wrapped, trainer, args, kwargs) if trainer and trainer.training else wrapped(*args, **kwargs)
 
     def _run(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trainer = instance if isinstance(instance, self.lightning.Trainer) else getattr(instance, "trainer", None)
@@ -85,28 +93,23 @@ class Installation:
         fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings.mode, names)
         if fit.wrapper is None and trainer.world_size <= 1:
             return wrapped(*args, **kwargs)
-        with fit.cleanup:
-            running_fits[identity(trainer)] = fit
-            fit.cleanup.callback(running_fits.pop, identity(trainer))
-            self._attach(fit)
+        with fit:
+            reason = fit.why_foreign()
+            if reason:
+                fit.log(f"gradients are left to stock Lightning: {reason}")
+            else:
+                Meeting(fit, repr((__version__, fit.mode, names)), lambda: self._listeners(fit)).call()
             return wrapped(*args, **kwargs)
 
-    def _attach(self, fit: Fit) -> None:
-        for patch in self._applied:
-            if patch.join:
-                patch.join(fit)
-        Repair(fit)
-        if not fit.why_foreign():
-            observe_backwards(fit)
-            ManualStepObserver(fit)
-            UnusedParameters(fit)
-            Guard(fit)
-
-
-def _hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if running_fits:
-        call = args if instance is None else (instance, *args)
-        fit = running_fits.get(identity(call[0])) if len(call) > 1 else None
-        if fit:
-            fit.emit(*call[1:])
-    return wrapped(*args, **kwargs)
+    def _listeners(self, fit: Fit) -> list[FitListener]:
+        """In the order in which they hear each moment."""
+        return [
+            StepTracker(fit),  # first, so that any vote knows the step
+            *(patch(fit) for patch in self._applied),
+            ReducerSetup(fit),
+            BackwardObserver(fit),
+            ManualStepObserver(fit),
+            DesyncDetector(fit),  # before the checks, which would find ranks out of step only as absent
+            UnusedParameters(fit),
+            DivergenceCheck(fit),
+        ]

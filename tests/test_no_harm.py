@@ -11,12 +11,12 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from harness import programs
-from harness.program import WIDTH, batch, block, build, fit, mismatch, module_for, naive, weights
+from harness.program import WIDTH, assert_as_on_stock, batch, block, build, fit, mismatch, module_for, naive, weights
 from harness.ranks import launch
 from harness.releases import LIGHTNING, quiet, rank_trainer
 
 from lightning_ddp_patches import ParameterReport
-from lightning_ddp_patches.gradients.buckets import Bucket
+from lightning_ddp_patches.reducer.buckets import Bucket
 
 
 class Model(pl.LightningModule):
@@ -41,9 +41,7 @@ class Model(pl.LightningModule):
 
 
 def same_on_stock(function):
-    stock, patched = (launch(function, mode=mode) for mode in ("off", "on"))
-    assert [rank.value for rank in stock] == [rank.value for rank in patched]
-    return patched[0].value
+    return assert_as_on_stock(function)[0].value
 
 
 def output(model):

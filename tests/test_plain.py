@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import hooks, programs
-from harness.program import SEVERAL_BUCKETS, Program, assert_right, average, batch, block, build, mismatch, train
+from harness.program import SEVERAL_BUCKETS, Program, assert_right, average, batch, block, build, mismatch
 from harness.ranks import attempt, errors, launch
 from harness.releases import TORCH
 from torch.nn.parallel import DistributedDataParallel
@@ -209,18 +209,6 @@ def test_a_deep_copy_is_a_working_stock_wrapper():
         return gradients(wrapper.module)
 
     assert_gradients(copied)
-
-
-def test_without_a_gloo_route_the_votes_use_the_wrappers_own_group():
-    def how(program):
-        def unreachable(*_):
-            raise RuntimeError("no route")
-
-        dist.ProcessGroupGloo = unreachable
-        return train(program)
-
-    for program in (programs.Sac, programs.NoneOnOneRank, programs.BareBackward):
-        assert assert_right(program, how)[0].said("GLOO_SOCKET_IFNAME")
 
 
 @pytest.mark.parametrize("mode", ["off", "audit"])

@@ -4,19 +4,22 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import hooks, programs
-from harness.program import WIDTH, assert_right, batch, build, fit, mismatch, module_for, naive, train, weights
+from harness.program import (
+    WIDTH,
+    assert_as_on_stock,
+    assert_right,
+    batch,
+    build,
+    fit,
+    mismatch,
+    module_for,
+    naive,
+    train,
+    weights,
+)
 from harness.ranks import launch
 from harness.releases import LIGHTNING, TORCH
 from torch import nn
-
-
-def assert_same_bits(function):
-    stock, patched = (launch(function, mode=mode) for mode in ("off", "on"))
-    for before, after in zip(stock, patched):
-        assert list(before.value) == list(after.value)
-        assert not mismatch(before.value, after.value, exact=True)
-        assert not after.said("lightning_ddp_patches")
-    return patched
 
 
 class WithBuffers(programs.Healthy):
@@ -108,7 +111,7 @@ def needs(condition, program):
     ],
 )
 def test_same_bits_and_same_keys(program):
-    assert_same_bits(lambda: fit(program).state_dict())
+    assert_as_on_stock(lambda: fit(program).state_dict())
 
 
 def test_the_rounding_hook_leaves_its_mark():
@@ -131,7 +134,7 @@ def test_a_second_pass_through_the_wrapper_is_averaged_as_on_stock():
         type(module).on_train_batch_end, type(module).forward = on_train_batch_end, forward
         return weights(fit(None, module))
 
-    ranks = assert_same_bits(sharpness_aware)
+    ranks = assert_as_on_stock(sharpness_aware)
     assert not mismatch(ranks[0].value, ranks[1].value, exact=True)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._startup import PACKAGES
-from .tally import Tally, table
+from .parameter_counts import ParameterCounts
 
 
 class ParameterReport:
@@ -31,7 +31,7 @@ class ParameterReport:
 
     def __init__(self) -> None:
         self._rows: list[dict[str, Any]] = []
-        self._tally: Tally | None = None
+        self._counts: ParameterCounts | None = None
         # Under `ddp_spawn` the ranks have copies of this object, and a file brings the rows home.
         folder, self._home = tempfile.mkdtemp(prefix="parameter-report-"), os.getpid()
         self._handover = Path(folder, "rows.json")
@@ -39,7 +39,7 @@ class ParameterReport:
 
     def __reduce__(self) -> Any:
         declared = vars(type(self)).get("_declared", type(self))
-        return _blank, (declared,), {**vars(self), "_tally": None}
+        return _blank, (declared,), {**vars(self), "_counts": None}
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -49,18 +49,19 @@ class ParameterReport:
         return self._rows
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._tally = Tally(trainer, pl_module)
+        self._counts = ParameterCounts(trainer, pl_module)
+        self._counts.start()
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._tally:
-            self._tally.end_step()
+        if self._counts:
+            self._counts.end_step()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if not self._tally:
+        if not self._counts:
             return
-        self._rows, self._tally = self._tally.close(), None
+        self._rows, self._counts = self._counts.close(), None
         if trainer.is_global_zero:
-            print(table(self._rows))
+            print(_table(self._rows))
             if os.getpid() != self._home and self._handover.parent.exists():
                 self._handover.write_text(json.dumps(self._rows))
 
@@ -78,3 +79,22 @@ def _remove(folder: str, home: int) -> None:
 
 def _blank(cls: Any) -> Any:
     return cls.__new__(cls)
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    modules: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        modules.setdefault(row["module"] or "(top level)", []).append(row)
+    lines = [("module", "optimizer", "steps with gradient", "moved", "ranks agree")]
+    for module, members in modules.items():
+        optimizers = sorted({name for row in members for name in row["optimizers"] or ["none"]})
+        counts = sorted({row["steps_with_gradient"] for row in members})
+        steps = f"{counts[0]}" + (f" to {counts[-1]}" if counts[1:] else "") + f" of {members[0]['steps']}"
+        lines.append((module, ", ".join(optimizers), steps, _answer(members, "moved"), _answer(members, "ranks_agree")))
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _answer(rows: list[dict[str, Any]], key: str) -> str:
+    values = {row[key] for row in rows}
+    return "partly" if len(values) > 1 else {True: "yes", False: "no", None: "-"}[values.pop()]

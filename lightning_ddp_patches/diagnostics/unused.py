@@ -2,50 +2,57 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..fit.driver import LightningDriver
+from ..control.bits import mask_of, members_of
 from ..fit.fit import Fit
+from ..fit.listener import FitListener, override
 from ..patching.messages import first_few, warn
-from .report import ParameterReport
+from ..reducer.dynamic_reducer import DynamicReducer
+from .parameter_counts import ParameterCounts
 
 _STEPS = 300
 
 
-class UnusedParameters:
+class UnusedParameters(FitListener):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._driver: LightningDriver | None = None
-        self._trainable: set[int] = set()
+        self._watched = 0  # a mask of slots, until the report
         self._steps = 0
-        fit.on("takeover", self._on_takeover)
-        fit.on("on_train_batch_end", self._on_batch_end)
-        fit.on("on_train_epoch_end", self._report)
-        fit.on("on_train_epoch_start", self._report)  # 1.3 and 1.4 do not tell us of an epoch's end
-        fit.on("on_train_end", self._report)
 
-    def _on_takeover(self, driver: LightningDriver) -> None:
-        trainer = self._fit.trainer
-        has_report = any(isinstance(callback, ParameterReport) for callback in trainer.callbacks)
-        if not self._steps and trainer.is_global_zero and not has_report and not driver.takeover.stock_finds_unused:
-            self._driver = driver
-            self._trainable = {id(each) for each in driver.averager.roster.parameters if each.requires_grad}
+    @override
+    def on_reducer_installed(self, reducer: DynamicReducer) -> None:
+        fit = self._fit
+        has_report = any(isinstance(listener, ParameterCounts) for listener in fit.listeners)
+        is_wanted = not (self._steps or has_report or fit.wrapper.find_unused_parameters) and fit.trainer.is_global_zero
+        self._watched = mask_of(reducer.index.parameters) if is_wanted else 0
 
-    def _on_batch_end(self, *_: Any) -> None:
+    @override
+    def on_batch_end(self) -> None:
         self._steps += 1
         if self._steps >= _STEPS:
             self._report()
 
-    def _report(self, *_: Any) -> None:
+    @override
+    def on_epoch_end(self) -> None:
+        self._report()
+
+    @override
+    def on_epoch_start(self) -> None:
+        self._report()
+
+    @override
+    def on_train_end(self) -> None:
+        self._report()
+
+    def _report(self) -> None:
+        driver = self._fit.driver
         # During a long accumulation nothing is known of the other ranks yet.
-        if not self._driver or not self._driver.averager.ever_averaged:
+        if not self._watched or not driver or not driver.reducer.ever_averaged:
             return
-        averager, self._driver = self._driver.averager, None
-        used = {id(averager.roster.parameters[index]) for index in (*averager.ever_averaged, *averager.pending)}
-        unused = self._trainable - used
-        names = [
-            name for name, each in self._fit.module.named_parameters() if id(each) in unused and each.requires_grad
-        ]
+        reducer, watched, self._watched = driver.reducer, self._watched, 0
+        slots = members_of(watched & ~reducer.ever_averaged & ~mask_of(reducer.pending()))
+        unused = {id(reducer.index.parameters[slot]) for slot in slots}
+        named = self._fit.module.named_parameters()
+        names = [name for name, each in named if id(each) in unused and each.requires_grad and each.grad is None]
         if names:
             warn(
                 f"these trainable parameters got no gradient on any rank in the first {self._steps} steps: "

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections import defaultdict
 from operator import attrgetter
-from typing import Any, Callable
+from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from ..control.coordinator import Coordinator
+from ..patching.messages import PREFIX
 from ..patching.wrapping import Wrapper, Wraps
-from .seams import Method, Seams
+from ..reducer.autograd_hook import Driver
+from .listener import FitListener, all_of
+from .seams import Method, Seams, module_of
 
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
@@ -30,26 +33,34 @@ def lineage(value: Any, package: str = "") -> str:
 
 
 class Fit:
-    """Events are Lightning's callback hooks, heard before any callback, and those that `emit` adds."""
+    coordinator: Coordinator  # from `on_fit_start` on
 
     def __init__(self, trainer: Any, package: str, seams: Seams, mode: str, patches: list[str]) -> None:
         self.trainer, self.package, self.seams, self.mode, self.patches = trainer, package, seams, mode, patches
+        self.listeners: list[FitListener] = []  # none until the ranks have met
+        self.tell = FitListener()
+        self.driver: Driver | None = None  # while our reducer is installed
         self.cleanup = contextlib.ExitStack()
         self.wraps = Wraps()
-        self.cleanup.callback(self.wraps.undo)
-        self._listeners: dict[str, list[Callable[..., object]]] = defaultdict(list)
-        self.cleanup.callback(self._listeners.clear)
         self._ambient_exception = sys.exc_info()[0]  # `fit` may itself run in an `except` block
 
-        # Set by patches.
-        self.repairs_automatic = self.repairs_manual = self.tolerates_unused = False
+    def __enter__(self) -> Fit:
+        running_fits[identity(self.trainer)] = self
+        return self
 
-    def on(self, event: str, listener: Callable[..., object]) -> None:
-        self._listeners[event].append(listener)
+    def __exit__(self, *_: Any) -> None:
+        del running_fits[identity(self.trainer)]
+        self.cleanup.close()
+        self.wraps.undo()
+        self.listeners, self.tell = [], FitListener()  # they hold this fit, and a cycle would hold the model
 
-    def emit(self, event: str, *args: Any) -> None:
-        for listener in self._listeners.get(event, ()):
-            listener(*args)
+    def add_listeners(self, *listeners: FitListener) -> None:
+        self.listeners += listeners
+        self.tell = all_of(self.listeners)
+
+    def log(self, line: str) -> None:
+        """On rank 0, as Lightning does."""
+        sys.modules[f"{self.package}.utilities"].rank_zero_info(PREFIX + line)
 
     def find(self, path: str) -> Any:
         return attrgetter(path)(self.trainer)
@@ -66,8 +77,7 @@ class Fit:
 
     @property
     def module(self) -> Any:
-        trainer = self.trainer
-        return trainer.lightning_module if hasattr(type(trainer), "lightning_module") else trainer.get_model()
+        return module_of(self.trainer)
 
     @property
     def is_automatic(self) -> bool:

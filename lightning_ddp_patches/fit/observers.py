@@ -1,53 +1,111 @@
-"""Events for which Lightning has no hook that every release and every optimizer goes through."""
+"""Turns what Lightning does into the moments of a fit."""
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from typing import Any, Callable
 
-import torch
+from ..control.standings import StepId
+from ..patching.wrapping import Wraps
+from ..torch_versions import grad_scaler_class, never_compiled
+from .fit import Fit, identity, running_fits, unwrap_optimizer
+from .listener import FitListener, override
 
-from ..gradients.torch_versions import never_compiled
-from .fit import Fit, unwrap_optimizer
+_MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
+    "on_train_start": lambda fit, _: fit.tell.on_train_start(),
+    "on_train_epoch_start": lambda fit, _: fit.tell.on_epoch_start(),
+    "on_train_batch_start": lambda fit, args: fit.tell.on_batch_start(_batch_index(args)),
+    "on_before_backward": lambda fit, _: fit.tell.on_before_backward(),
+    "on_train_batch_end": lambda fit, _: fit.tell.on_batch_end(),
+    "on_train_epoch_end": lambda fit, _: fit.tell.on_epoch_end(),
+    "on_train_end": lambda fit, _: None if fit.is_interrupted else fit.tell.on_train_end(),
+}
 
 
-def observe_backwards(fit: Fit) -> None:
-    """Emits "synchronising_backward" or "local_backward" before each of Lightning's own."""
+def hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Wraps the function with which Lightning calls the callbacks."""
+    if running_fits:
+        call = args if instance is None else (instance, *args)
+        fit = running_fits.get(identity(call[0])) if len(call) > 1 and call[1] in _MOMENT_OF_HOOK else None
+        if fit:
+            _MOMENT_OF_HOOK[call[1]](fit, call[2:])
+    return wrapped(*args, **kwargs)
 
-    def backward(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        synchronises = getattr(fit.wrapper, "require_backward_grad_sync", True)
-        fit.emit("synchronising_backward" if synchronises else "local_backward")
-        return wrapped(*args, **kwargs)
 
-    fit.wrap(fit.seams.backward, never_compiled(backward))
+def _batch_index(args: tuple[Any, ...]) -> int:
+    return args[1] if len(args) > 1 and isinstance(args[1], int) else 0
 
 
-class ManualStepObserver:
-    """Emits "gradients_due" (optimizer, whether a closure is still to run), then "stepped" (optimizer)."""
+class StepTracker(FitListener):
+    """Tells the votes where this rank is."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._emit = never_compiled(fit.emit)
-        self._watched: dict[int, tuple[Any, Any]] = {}  # by id: the optimizer, and its own `step` attribute
-        fit.on("on_train_batch_start", self._watch_optimizers)
 
-    def _watch_optimizers(self, *_: Any) -> None:
+    @override
+    def on_batch_start(self, index: int) -> None:
+        trainer = self._fit.trainer
+        length = trainer.num_training_batches
+        self._fit.coordinator.advance(StepId(trainer.current_epoch, index), int(length) if length < sys.maxsize else 0)
+
+    @override
+    def on_batch_end(self) -> None:
+        coordinator = self._fit.coordinator
+        coordinator.advance(StepId(*coordinator.step[:2], has_ended=True))
+
+
+class BackwardObserver(FitListener):
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    @override
+    def on_fit_start(self) -> None:
+        self._fit.wrap(self._fit.seams.backward, never_compiled(self._backward))
+
+    def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._fit.tell.on_backward_start(not getattr(self._fit.wrapper, "require_backward_grad_sync", True))
+        return wrapped(*args, **kwargs)
+
+
+class ManualStepObserver(FitListener):
+    """No hook of Lightning's hears every optimizer's step on every release."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._due: Callable[[Any, bool], None] = never_compiled(lambda *args: fit.tell.on_gradients_due(*args))
+        self._stepped: Callable[[Any], None] = never_compiled(lambda each: fit.tell.on_optimizer_stepped(each))
+        self._watched: dict[int, int] = {}
+        self._wraps = Wraps()
+        self._watches_scaler = False
+
+    @override
+    def on_fit_start(self) -> None:
+        self._fit.cleanup.callback(self._watch, [])
+
+    @override
+    def on_batch_start(self, index: int) -> None:
         if self._fit.is_automatic:
             return
-        if not self._watched:
+        if not self._watches_scaler:
             # A scaler looks for overflow in the gradients, and must find the same on every rank.
-            scaler = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
+            self._watches_scaler = True
             for name in ("unscale_", "step"):
-                self._fit.wraps.wrap(scaler, name, self._before_scaler)
-        for optimizer in self._fit.optimizers():
-            # A new scheduler puts a `step` on the optimizer that goes around ours.
-            if id(optimizer) not in self._watched or self._watched[id(optimizer)][1] is not vars(optimizer).get("step"):
-                self._fit.wraps.wrap_method(optimizer, "step", self._step_of(optimizer))
-                self._watched[id(optimizer)] = (optimizer, vars(optimizer).get("step"))
+                self._fit.wraps.wrap(grad_scaler_class(), name, self._before_scaler)
+        self._watch(self._fit.optimizers())
+
+    def _watch(self, optimizers: list[Any]) -> None:
+        # A new scheduler puts a `step` on the optimizer that goes around ours.
+        if self._watched != _own_steps(optimizers):
+            self._wraps.undo()
+            self._wraps = Wraps()
+            for optimizer in optimizers:
+                self._wraps.wrap_method(optimizer, "step", self._step_of(optimizer))
+            self._watched = _own_steps(optimizers)
 
     def _before_scaler(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         optimizer = unwrap_optimizer(args[0] if args else kwargs.get("optimizer"))
         if id(optimizer) in self._watched:
-            self._emit("gradients_due", optimizer, False)
+            self._due(optimizer, False)
         return wrapped(*args, **kwargs)
 
     def _step_of(self, optimizer: Any) -> Any:
@@ -56,16 +114,20 @@ class ManualStepObserver:
 
             def closure_then_gradients(*arguments: Any, **keywords: Any) -> Any:
                 loss = closure(*arguments, **keywords)
-                self._emit("gradients_due", optimizer, False)
+                self._due(optimizer, False)
                 return loss
 
-            self._emit("gradients_due", optimizer, callable(closure))
+            self._due(optimizer, callable(closure))
             if callable(closure) and "closure" in kwargs:
                 kwargs = {**kwargs, "closure": closure_then_gradients}
             elif callable(closure):
                 args = (closure_then_gradients, *args[1:])
             result = wrapped(*args, **kwargs)
-            self._emit("stepped", optimizer)
+            self._stepped(optimizer)
             return result
 
         return step
+
+
+def _own_steps(optimizers: list[Any]) -> dict[int, int]:
+    return {id(each): id(vars(each).get("step")) for each in optimizers}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import sys
+from typing import Any, Callable, NamedTuple
 
 from packaging.version import Version
 
@@ -30,10 +31,19 @@ class Seams(NamedTuple):
     inner_backward: Method  # the part of that between those hooks
     step_output: Target  # turns what `training_step` returned into a loss
     step_result: Target  # hands the step's outputs to the loop
+    # Takes stand-ins for None out of those: (step_result's object, its result, what step_output made of each).
+    forget_stand_ins: Callable[[Any, Any, list[Any]], None]
     strategy: str
     precision: str
     automatic: str  # the object that has `automatic_optimization`
     rejects_none: bool = False  # raises if `training_step` returns None on several ranks
+    stage: Target | None = None  # a run that also evaluates and predicts, and has a barrier that the loop may lack
+
+
+def _forget_in_batch_outputs(_: Any, result: Any, stand_ins: list[Any]) -> None:
+    # These releases skip the optimizer's step or `zero_grad` after a None, so the loop must see a loss.
+    for outputs in result.get("training_step_output_for_epoch_end", ()):
+        outputs[:] = [output for output in outputs if not any(output is each[0] for each in stand_ins)]
 
 
 def _precision_backward(holder: str) -> Method:
@@ -51,12 +61,17 @@ _V1_0 = Seams(
     backward=Method("accelerator_backend", _ACCELERATOR_BACKWARD),
     inner_backward=Method("accelerator_backend", _ACCELERATOR_BACKWARD),
     step_output=Target("trainer.training_loop", "TrainLoop._process_training_step_output", 2),
-    step_result=Target("trainer.training_loop", "TrainLoop.training_step_and_backward", 1),
+    step_result=Target("trainer.training_loop", "TrainLoop.run_training_batch", 1),
+    forget_stand_ins=_forget_in_batch_outputs,
     strategy="accelerator_backend",
     precision="precision_connector.backend",
     automatic="train_loop",
 )
-_V1_2 = _V1_0._replace(
+_V1_0_6 = _V1_0._replace(
+    step_result=Target("trainer.training_loop", "TrainLoop.training_step_and_backward", 1),
+    forget_stand_ins=lambda loop, _, __: setattr(loop, "_curr_step_result", None),
+)
+_V1_2 = _V1_0_6._replace(
     runs=(Target(_TRAINER, "Trainer.run_train", 1),),
     training_step=Method("accelerator", Target("accelerators.accelerator", "Accelerator.training_step", 1)),
     backward=Method("accelerator", _ACCELERATOR_BACKWARD),
@@ -69,10 +84,12 @@ _V1_4 = _V1_2._replace(
     runs=(Target(_TRAINER, "Trainer._run_train", 1),),
     step_output=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._process_training_step_output", 2),
     step_result=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._run_optimization", 1),
+    forget_stand_ins=lambda _, result, __: result.clear(),
 )
 _V1_5 = _V1_4._replace(
     step_output=Target("loops.optimization.optimizer_loop", "ClosureResult.from_training_step_output", 1),
     step_result=Target("loops.optimization.optimizer_loop", "Closure.consume_result", 1),
+    forget_stand_ins=lambda _, result, __: setattr(result, "loss", None),
 )
 _V1_6 = _V1_5._replace(
     hooks=Target(_TRAINER, "Trainer._call_callback_hooks", 2),
@@ -85,6 +102,7 @@ _V1_6 = _V1_5._replace(
 _V1_8 = _V1_6._replace(runs=(*_V1_6.runs, Target("loops.fit_loop", "FitLoop.run", 1)))
 _V2_0 = _V1_8._replace(
     runs=(Target("loops.fit_loop", "_FitLoop.run", 1),),
+    stage=Target(_TRAINER, "Trainer._run_stage", 1),
     hooks=Target("trainer.call", "_call_callback_hooks", 2),
     step_output=Target("loops.optimization.automatic", "ClosureResult.from_training_step_output", 1),
     step_result=Target("loops.optimization.automatic", "Closure.consume_result", 1),
@@ -96,6 +114,7 @@ _V2_2 = _V2_0._replace(
 
 _BY_FIRST_RELEASE = {
     "1.0": _V1_0,
+    "1.0.6": _V1_0_6,
     "1.2": _V1_2,
     "1.4": _V1_4,
     "1.5": _V1_5,
@@ -113,3 +132,13 @@ def seams_of(release: Version) -> Seams:
 def fit_targets(seams: Seams) -> list[Target]:
     """What anything that attaches to a fit needs."""
     return [*seams.runs, seams.hooks, seams.training_step.base, seams.backward.base, seams.inner_backward.base]
+
+
+def module_of(trainer: Any) -> Any:
+    return trainer.lightning_module if hasattr(type(trainer), "lightning_module") else trainer.get_model()
+
+
+def known_forwards(package: str) -> list[Any]:
+    """Lightning 1.0 and 1.1 replace the wrapper's `forward` with one that we understand."""
+    legacy = getattr(sys.modules.get(f"{package}.overrides.data_parallel"), "LightningDistributedDataParallel", None)
+    return [legacy.forward] if legacy else []

@@ -1,12 +1,20 @@
-"""One file a patch. A patch comes after those that it needs."""
+"""One file a patch. They hear a fit in this order, and a patch comes after those that it needs."""
 
-from . import automatic_backward, manual_backward, model_to_device, rebuild_buckets, skipped_batch, spawn_memory
+from __future__ import annotations
 
-PATCHES = [
-    manual_backward.PATCH,
-    automatic_backward.PATCH,
-    rebuild_buckets.PATCH,
-    skipped_batch.PATCH,
-    model_to_device.PATCH,
-    spawn_memory.PATCH,
+from .gradients.automatic_backward import AutomaticBackward
+from .gradients.manual_backward import ManualBackward
+from .gradients.model_to_device import ModelToDevice
+from .gradients.rebuild_buckets import RebuildBuckets
+from .gradients.skipped_batch import SkippedBatch
+from .gradients.spawn_memory import SpawnMemory
+from .patch import Patch
+
+PATCHES: list[type[Patch]] = [
+    ManualBackward,
+    AutomaticBackward,
+    RebuildBuckets,
+    SkippedBatch,
+    ModelToDevice,
+    SpawnMemory,
 ]

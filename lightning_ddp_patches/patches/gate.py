@@ -43,7 +43,7 @@ class Gate:
             return {name: refusal if verdict.state == APPLIED else verdict for name, verdict in verdicts.items()}
         return verdicts
 
-    def _judge(self, patch: Patch, settings: Settings, earlier: dict[str, Verdict]) -> Verdict:
+    def _judge(self, patch: type[Patch], settings: Settings, earlier: dict[str, Verdict]) -> Verdict:
         if not settings.repairs:
             return Verdict(SWITCHED_OFF, f"{MODE_VARIABLE}={settings.mode}")
         if patch.name in settings.skipped:

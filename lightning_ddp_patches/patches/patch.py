@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple
+from typing import ClassVar
 
 from ..fit.fit import Fit
+from ..fit.listener import FitListener
 from ..fit.seams import Seams, fit_targets
 from ..patching.targets import Target
 from ..patching.versions import Releases
 from ..patching.wrapping import Wraps
 
 
-class Patch(NamedTuple):
-    name: str
-    releases: Releases  # of Lightning, that have the fault
-    targets: Callable[[Seams], list[Target]] = fit_targets
-    needs_one_of: tuple[str, ...] = ()
-    install: Callable[[str, Wraps], None] | None = None  # when Lightning is imported
-    join: Callable[[Fit], None] | None = None  # when a distributed fit starts, in each rank
+class Patch(FitListener):
+    """Each rank of a distributed fit makes one, which hears the moments that it overrides."""
+
+    name: ClassVar[str]
+    releases: ClassVar[Releases]  # of Lightning, that have the fault
+    needs_one_of: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+
+    @staticmethod
+    def targets(seams: Seams) -> list[Target]:
+        """The functions of Lightning that must have the shape we know."""
+        return fit_targets(seams)
+
+    @staticmethod
+    def install(package: str, wraps: Wraps) -> None:
+        """When Lightning is imported. What is wrapped here acts whether or not the other ranks have the package."""

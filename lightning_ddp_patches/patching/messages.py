@@ -1,6 +1,9 @@
 """How the package speaks."""
 
+from __future__ import annotations
+
 import warnings
+from typing import Iterable
 
 PREFIX = "lightning_ddp_patches: "
 
@@ -15,6 +18,10 @@ def complain(message: str, fatal: bool) -> None:
     warn(message)
 
 
-def first_few(names: "list[str]", limit: int = 8) -> str:
+def first_few(names: list[str], limit: int = 8) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def ranks_in_words(ranks: Iterable[int]) -> str:
+    return first_few([f"rank {rank}" for rank in ranks])

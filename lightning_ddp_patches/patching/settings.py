@@ -8,6 +8,7 @@ from typing import NamedTuple
 MODE_VARIABLE = "LIGHTNING_DDP_PATCHES"
 SKIP_VARIABLE = "LIGHTNING_DDP_PATCHES_SKIP"
 MODES = ("on", "off", "audit", "strict")
+_SYNONYMS = {"": "on", "1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
 
 class Settings(NamedTuple):
@@ -21,7 +22,8 @@ class Settings(NamedTuple):
 
 def read_mode() -> str:
     typed = os.environ.get(MODE_VARIABLE, "")
-    mode = typed.strip().lower() or "on"
+    mode = typed.strip().lower()
+    mode = _SYNONYMS.get(mode, mode)
     if mode not in MODES:
         raise ValueError(f"{MODE_VARIABLE}={typed!r} is not a mode. The valid values are: {', '.join(MODES)}.")
     return mode

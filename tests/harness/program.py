@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from types import SimpleNamespace
 
 import pytorch_lightning as pl
@@ -217,19 +218,48 @@ def mismatch(expected, actual, exact=False):
     return [name for name, value in expected.items() if not torch.allclose(actual[name], value, **tolerance)]
 
 
+# How stock fails. The first that fits counts, since one rank's error makes the others lose it.
+STOCK_ERRORS = {
+    "marked twice": "Expected to mark a variable ready only once",
+    "unfinished reduction": "Expected to have finished reduction|has parameters that were not used",
+    "None refused": "returning None in distributed training is not supported",
+    "undefined gradient": "Encountered gradient which is undefined|Expected sparse gradient to be defined",
+    "mispaired collectives": r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match",
+    "waits in vain": r"gloo/transport/tcp/\S+\] (Timed out|Connection closed|Read error)",
+}
+
+
 def judge(ranks, kept_local=()):
     """Each rank's value is (reference weights, trained weights). Returns "right", or what went wrong."""
-    if errors(ranks).strip():
-        return "hang" if all(rank.error in ("HANG", "") for rank in ranks) else "crash"
+    text = errors(ranks).strip()
+    if text:
+        return next((name for name, pattern in STOCK_ERRORS.items() if re.search(pattern, text)), text)
     first = {name: value for name, value in ranks[0].value[1].items() if name not in kept_local}
     if any(mismatch(first, rank.value[1], exact=True) for rank in ranks):
         return "diverged"
     return "wrong" if any(mismatch(*rank.value) for rank in ranks) else "right"
 
 
-def outcome(program, timeout=20, **settings):
-    ranks = attempt(lambda: (naive(program), weights(train(program))), program.ranks, timeout, **settings)
+def outcome(program, **settings):
+    """A rank that waits in vain ends by its group's time-out, so that a hang is told from a slow test."""
+    ranks = attempt(lambda: (naive(program), weights(train(program))), program.ranks, group_timeout=4, **settings)
     return judge(ranks, getattr(program, "kept_local", ()))
+
+
+def assert_as_on_stock(function, count=2, may_warn=False, **options):
+    """Each rank returns the same, to the bit, with the package off and on."""
+    stock, patched = (launch(function, count, mode=mode, **options) for mode in ("off", "on"))
+    assert [_comparable(rank.value) for rank in patched] == [_comparable(rank.value) for rank in stock]
+    assert may_warn or not [message for rank in patched for message in rank.said("lightning_ddp_patches")]
+    return patched
+
+
+def _comparable(value):
+    if isinstance(value, dict):
+        return [(key, _comparable(each)) for key, each in value.items()]
+    if isinstance(value, (list, tuple)):
+        return [_comparable(each) for each in value]
+    return (value.dtype, value.tolist()) if torch.is_tensor(value) else value
 
 
 def assert_right(program, how=train, **settings):

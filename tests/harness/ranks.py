@@ -1,5 +1,6 @@
 """Runs a function on real gloo ranks, on loopback, within a time limit."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,7 @@ import time
 import traceback
 import warnings
 from contextlib import suppress
+from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,8 +46,13 @@ def switch(mode="on", skip=""):
     _startup.watch()
 
 
-def _main(function, rank, count, folder, settings):
+def _main(function, rank, count, folder, group_timeout, settings):
+    os.setsid()  # so that its loader workers end with it
     os.chdir(folder)
+    # What an aborting rank prints belongs in its outcome, and not in the test log.
+    log = open(f"{rank}.log", "w")  # noqa: SIM115
+    os.dup2(log.fileno(), 2)
+    faulthandler.enable(log)
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     value, error = None, ""
@@ -53,7 +60,8 @@ def _main(function, rank, count, folder, settings):
         warnings.simplefilter("always")
         try:
             switch(**settings)
-            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count)
+            store, seconds = f"file://{folder}/store", timedelta(seconds=group_timeout)
+            dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=seconds)
             value = function()
         except BaseException:
             error = traceback.format_exc()
@@ -62,26 +70,34 @@ def _main(function, rank, count, folder, settings):
     os._exit(0)
 
 
-def attempt(function, count=2, timeout=60, **settings):
-    """Each rank's outcome. A rank that was killed, or had to be, has the error "HANG" or "DIED"."""
+def attempt(function, count=2, timeout=60, group_timeout=1800, **settings):
+    """Each rank's outcome. A rank that had to be killed has the error "HANG", and one that died "DIED" and its log."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [context.Process(target=_main, args=(function, r, count, folder, settings)) for r in range(count)]
+        arguments = (count, folder, group_timeout, settings)
+        ranks = [context.Process(target=_main, args=(function, rank, *arguments)) for rank in range(count)]
         try:
             for process in ranks:
                 process.start()
             deadline = time.monotonic() + timeout
-            for process in ranks:
-                wait([process.sentinel], max(0, deadline - time.monotonic()))
-                process.join(0.1)
-            lost = [Rank(error="HANG" if process.is_alive() else "DIED") for process in ranks]
+            # Not the sentinel alone, which a loader worker inherits.
+            while time.monotonic() < deadline and any(process.is_alive() for process in ranks):
+                wait([process.sentinel for process in ranks if process.is_alive()], 0.2)
+            hung = [process.is_alive() for process in ranks]
         finally:
             for process in ranks:
                 if process.pid:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
                     process.kill()
                     process.join()
-        files = [Path(folder, f"{rank}.pickle") for rank in range(count)]
-        return [pickle.loads(file.read_bytes()) if file.exists() else lost[r] for r, file in enumerate(files)]
+        return [_outcome(Path(folder, str(rank)), hung[rank]) for rank in range(count)]
+
+
+def _outcome(stem, has_hung):
+    if stem.with_suffix(".pickle").exists():
+        return pickle.loads(stem.with_suffix(".pickle").read_bytes())
+    return Rank(error="HANG" if has_hung else f"DIED {stem.with_suffix('.log').read_text()}".strip())
 
 
 def launch(function, count=2, **options):

@@ -1,0 +1,87 @@
+"""Learns through the job's key-value store whether every rank has the package, with the same settings.
+
+A rank without it takes no part, so nothing here is a collective. `add` is the one way to read a key
+on every torch without waiting for it, and a wait that times out corrupts the store's client.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+import zlib
+from typing import Any, Callable, NamedTuple
+
+import torch.distributed as dist
+
+from ..patching.messages import ranks_in_words
+from ..torch_versions import store_of
+
+_ONE_RANK = 1 << 44  # a rank's mark is this plus a digest of its settings, so a sum of marks also counts ranks
+_DIGEST = (1 << 24) - 1
+_COMPLETE, _INCOMPLETE = 1, 2
+_SECONDS_FOR_VERDICT = 300.0
+
+_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # so far, by group
+
+
+class Attendance(NamedTuple):
+    is_complete: bool
+    complaint: str | None = None  # on one rank only
+
+
+class RollCall:
+    def __init__(self, group: Any, settings: str) -> None:
+        self._group = group
+        self._mark = _ONE_RANK + (zlib.crc32(settings.encode()) & _DIGEST)
+        self._store: Any = None
+
+    def answer(self) -> None:
+        store = store_of(self._group)
+        if store is not None:
+            number = _calls[self._group] = _calls.get(self._group, 0) + 1
+            self._store = dist.PrefixStore(f"lightning_ddp_patches/{number}", store)
+            self._store.add(f"rank{self._group.rank()}", self._mark)
+            self._store.add("marks", self._mark)
+
+    def attendance(self, patience: float) -> Attendance:
+        """After a barrier no patience is needed. One rank decides for all, so a latecomer cannot split them."""
+        if self._store is None:
+            return Attendance(True)
+        complaint, absent = None, 0
+        if self._store.add("readers", 1) == 1:
+            complaint, absent = self._decide(patience)
+            self._store.add("verdict", _INCOMPLETE if complaint else _COMPLETE)
+        verdict = self._poll("verdict", bool, patience + _SECONDS_FOR_VERDICT)
+        self.leave(absent)
+        return Attendance(verdict == _COMPLETE, complaint)
+
+    def leave(self, absent: int = 0) -> None:
+        """The last rank to leave deletes the keys."""
+        size = self._group.size()
+        if self._store is not None and self._store.add("left", 1 + absent) == size:
+            with contextlib.suppress(RuntimeError):  # an old FileStore cannot delete
+                for key in ("marks", "readers", "verdict", "left", *(f"rank{rank}" for rank in range(size))):
+                    self._store.delete_key(key)
+
+    def _decide(self, patience: float) -> tuple[str | None, int]:
+        size = self._group.size()
+        if self._poll("marks", lambda total: total // _ONE_RANK >= size, patience) == size * self._mark:
+            return None, 0
+        marks = [self._store.add(f"rank{rank}", 0) for rank in range(size)]
+        absent = [rank for rank, mark in enumerate(marks) if not mark]
+        unlike = [rank for rank, mark in enumerate(marks) if mark != marks[0]]
+        if absent:
+            return f"the package is missing or switched off on {ranks_in_words(absent)}", len(absent)
+        if unlike:
+            return f"the package's version or settings on {ranks_in_words(unlike)} are not those of rank 0", 0
+        return None, 0
+
+    def _poll(self, key: str, is_final: Callable[[int], bool], patience: float) -> int:
+        deadline, pause = time.monotonic() + patience, 0.001
+        while True:
+            value: int = self._store.add(key, 0)
+            if is_final(value) or time.monotonic() >= deadline:
+                return value
+            time.sleep(pause)
+            pause = min(2 * pause, 0.25)

@@ -1,0 +1,103 @@
+"""What a rank is doing when a vote finds the ranks at different operations, and what follows from that."""
+
+from __future__ import annotations
+
+import enum
+from typing import Dict, NamedTuple
+
+from ..patching.messages import ranks_in_words
+from .bits import members_of
+
+
+class Operation(enum.Enum):
+    """What a vote is about, in the words of an error message."""
+
+    # A rank waits at these until every rank has come.
+    BACKWARD_START = "starting a synchronising backward"
+    BACKWARD_END = "ending a synchronising backward"
+    EXCHANGE = "comparing notes with the other ranks"
+    # These are questions, which are dropped if some rank does not come.
+    OPTIMIZER_STEP = "stepping an optimizer"
+    EMPTY_BACKWARD = "stepping an optimizer after a backward that reached no parameter"
+    SKIPPED_BATCH = "skipping the batch"
+    NEW_PARAMETERS = "training new parameters"
+    CHECK = "comparing weights"
+    END = "ending training"
+    # The heartbeat's.
+    ELSEWHERE = "elsewhere, with no backward"
+
+    @property
+    def is_binding(self) -> bool:
+        return self in (Operation.BACKWARD_START, Operation.BACKWARD_END, Operation.EXCHANGE)
+
+
+class StepId(NamedTuple):
+    """Ranks of a sound job may be at different steps, so this words messages and decides nothing."""
+
+    epoch: int = 0
+    batch: int = -1
+    has_ended: bool = False
+
+    def __str__(self) -> str:
+        return f" {'after' if self.has_ended else 'in'} step {self.batch} of epoch {self.epoch}" * (self.batch >= 0)
+
+
+class Standing(NamedTuple):
+    operation: Operation
+    subject: int = 0
+    step: StepId = StepId()
+    # Since the last vote at which all ranks met:
+    progress: int = 0  # batches begun and ended, and optimizer steps
+    collectives: int = 0
+    # Of a rank that asks:
+    gives_up: bool = False
+    # Of a rank that is elsewhere:
+    is_still: bool = False
+    is_in_collective: bool = False
+
+
+Row = Dict[Standing, int]  # each distinct standing, with a mask of its ranks
+
+
+class Outcome(enum.Enum):
+    WAIT = enum.auto()  # vote again
+    DROPPED = enum.auto()
+    OUT_OF_STEP = enum.auto()
+
+
+def outcome(row: Row, mine: Standing) -> Outcome:
+    """For a row whose ranks are not all at one operation. Ranks at the same one get the same outcome."""
+    binding = {each[:2] for each in row if each.operation.is_binding}
+    # Neither a rank that has ended training, nor one that waits at another binding vote, will ever come.
+    if binding and (len(binding) > 1 or any(each.operation is Operation.END for each in row)):
+        return Outcome.OUT_OF_STEP
+    if mine.operation.is_binding:
+        return Outcome.WAIT
+    if binding or any(each.gives_up for each in row if each[:2] == mine[:2]):
+        return Outcome.DROPPED
+    # Of rival questions the latest stands, as the others' ranks may still come to it. Rank 0 gives way in a tie.
+    questions = [each for each in row if each.operation is not Operation.ELSEWHERE]
+    latest = max(questions, key=lambda each: (*_lateness(each), row[each]))
+    return Outcome.WAIT if latest[:2] == mine[:2] else Outcome.DROPPED
+
+
+def _lateness(question: Standing) -> tuple[bool, int, bool]:
+    return question.operation is Operation.END, question.progress, question.operation is not Operation.EMPTY_BACKWARD
+
+
+def looks_deadlocked(row: Row, trusts_counter: bool) -> bool:
+    """Whether all the ranks that do not vote seem to wait for those that do. It is a guess."""
+    absent = [each for each in row if each.operation is Operation.ELSEWHERE]
+    issued = max(each.collectives for each in row if each.operation is not Operation.ELSEWHERE)
+    return bool(absent) and all(
+        each.is_still and (each.is_in_collective or (trusts_counter and each.collectives > issued)) for each in absent
+    )
+
+
+def describe(row: Row) -> str:
+    ranks: dict[str, int] = {}
+    for each, mask in row.items():
+        activity = "waiting in a collective" if each.is_in_collective else each.operation.value
+        ranks[f"{activity}{each.step}"] = ranks.get(f"{activity}{each.step}", 0) | mask
+    by_first_rank = sorted((members_of(mask), activity) for activity, mask in ranks.items())
+    return "; ".join(f"{ranks_in_words(members)}: {activity}" for members, activity in by_first_rank)

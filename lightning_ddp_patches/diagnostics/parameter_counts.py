@@ -1,0 +1,93 @@
+"""Counts what happens to each parameter during a fit, for the ParameterReport."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from ..control.bits import members_of
+from ..control.standings import Operation
+from ..fit.fit import identity, running_fits, unwrap_optimizer
+from ..fit.listener import FitListener, override
+from ..reducer.checksum import checksum
+from ..reducer.dynamic_reducer import Averaged
+from ..reducer.parameters import accumulator_of, can_have_gradient, parameters_of
+from .desync import SECONDS_AT_THE_END
+
+_SUBJECT = 1 << 40  # tells this question from the guard's, whose subject is a step
+
+
+class ParameterCounts(FitListener):
+    def __init__(self, trainer: Any, module: Any) -> None:
+        self._trainer = trainer
+        self._parameters = {name: each for name, each in module.named_parameters() if can_have_gradient(each)}
+        self._initial = {name: checksum(each) for name, each in self._parameters.items()}
+        self._steps = 0
+        self._counts = dict.fromkeys(map(id, self._parameters.values()), 0)
+        self._this_step: set[int] = set()
+        self._hooks: list[Any] = []
+        fit = running_fits.get(identity(trainer))
+        self._fit = fit if fit and hasattr(fit, "coordinator") else None
+
+    def start(self) -> None:
+        if self._fit:
+            self._fit.add_listeners(self)
+            self._fit.cleanup.callback(self._unhook)
+        for parameter in self._parameters.values():
+            node = accumulator_of(parameter)
+            self._hooks.append((node, node.register_hook(partial(self._on_gradient, parameter))))
+
+    @override
+    def on_gradients_averaged(self, averaged: Averaged) -> None:
+        if self._fit and self._fit.driver:
+            parameters = self._fit.driver.reducer.index.parameters
+            self._this_step.update(id(parameters[slot]) for slot in members_of(averaged.mask))
+
+    def end_step(self) -> None:
+        self._steps += 1
+        for key in self._this_step & self._counts.keys():
+            self._counts[key] += 1
+        self._this_step.clear()
+
+    def close(self) -> list[dict[str, Any]]:
+        self._unhook()
+        mine = {name: (self._counts[id(each)], checksum(each), True) for name, each in self._parameters.items()}
+        everyone = None
+        if self._fit and not self._fit.is_interrupted:
+            coordinator = self._fit.coordinator
+            if coordinator.ask(Operation.CHECK, subject=_SUBJECT, patience=SECONDS_AT_THE_END).result:
+                everyone = coordinator.exchange(mine, _merge)
+        owners: dict[int, list[str]] = {}
+        for number, optimizer in enumerate(map(unwrap_optimizer, self._trainer.optimizers)):
+            for parameter in parameters_of(optimizer):
+                owners.setdefault(id(parameter), []).append(f"{number}:{type(optimizer).__name__}")
+        rows = []
+        for name, parameter in self._parameters.items():
+            count, _, ranks_agree = (everyone or mine)[name]
+            rows.append(
+                {
+                    "name": name,
+                    "module": name.rpartition(".")[0],
+                    "optimizers": owners.get(id(parameter), []),
+                    "steps": self._steps,
+                    "steps_with_gradient": count,
+                    "moved": mine[name][1] != self._initial[name],
+                    "ranks_agree": ranks_agree if everyone else None,
+                }
+            )
+        return rows
+
+    def _on_gradient(self, parameter: Any, _inputs: Any, gradients: Any) -> None:
+        if any(gradient is not None for gradient in gradients):
+            self._this_step.add(id(parameter))
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop()[1].remove()
+
+
+def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Each name has its most steps with a gradient, a checksum, and whether all ranks have that one."""
+    both = {name: (first[name], second[name]) for name in first.keys() & second.keys()}
+    merged = {name: (max(a[0], b[0]), a[1], a[2] and b[2] and a[1] == b[1]) for name, (a, b) in both.items()}
+    return {**first, **second, **merged}

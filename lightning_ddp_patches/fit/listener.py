@@ -1,0 +1,99 @@
+"""The moments of a fit. A patch or a check overrides those that it hears."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+from ..reducer.backward_pass import Claim
+from ..reducer.dynamic_reducer import Averaged, DynamicReducer
+
+if TYPE_CHECKING:
+    from typing_extensions import override as override
+else:
+
+    def override(method):
+        return method
+
+
+class FitListener:
+    """Lightning's own hooks are heard before any callback hears them. Only `on_fit_start` finds the ranks together."""
+
+    def __init_subclass__(cls) -> None:
+        unknown = [name for name in vars(cls) if name.startswith("on_") and name not in MOMENTS]
+        if unknown:
+            raise TypeError(f"{cls.__name__} listens for {', '.join(unknown)}, but a fit has no such moment.")
+
+    def on_fit_start(self) -> None:
+        """Every rank has the package, and they have just connected."""
+
+    def on_reducer_installed(self, reducer: DynamicReducer) -> None:
+        """At the first batch of each wrapper whose gradients are ours."""
+
+    def on_train_start(self) -> None: ...
+
+    def on_epoch_start(self) -> None: ...
+
+    def on_batch_start(self, index: int) -> None: ...
+
+    def on_training_step(self) -> None:
+        """Before the loop's call of it. Only while our reducer is installed, like the next three."""
+
+    def on_gradients_averaged(self, averaged: Averaged) -> None: ...
+
+    def on_empty_backward(self) -> None:
+        """One of Lightning's would have synchronised, but reached no parameter on this rank."""
+
+    def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
+        """Under manual optimization, after one that Lightning did not run. `is_local` under `no_sync`."""
+
+    def on_backward_start(self, is_local: bool) -> None:
+        """Before one of Lightning's own, with the hooks around it."""
+
+    def on_before_backward(self) -> None:
+        """Lightning's hook of that name."""
+
+    def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:
+        """Under manual optimization, an optimizer or a GradScaler is about to use them. It may come several times."""
+
+    def on_optimizer_stepped(self, optimizer: Any) -> None:
+        """Under manual optimization."""
+
+    def on_batch_end(self) -> None: ...
+
+    def on_epoch_end(self) -> None:
+        """Lightning 1.3 and 1.4 do not tell us."""
+
+    def on_train_end(self) -> None:
+        """Not on a rank that is leaving by an exception."""
+
+    # Questions that the reducer's set-up puts to the patches.
+
+    def claim(self) -> Claim:
+        """When one of Lightning's backwards is to synchronise, outside `no_sync`."""
+        return Claim.NEVER
+
+    def lets_parameters_change(self) -> bool:
+        """Whether parameters may be unused, unfrozen and added."""
+        return False
+
+
+MOMENTS = [name for name in vars(FitListener) if name.startswith("on_")]
+
+
+def all_of(listeners: Sequence[FitListener]) -> FitListener:
+    """A listener that passes each moment on, in order, to those that hear it."""
+
+    def passing_on(name: str) -> Callable[..., None]:
+        methods = [
+            getattr(each, name) for each in listeners if getattr(type(each), name) is not vars(FitListener)[name]
+        ]
+
+        def moment(*args: Any, **kwargs: Any) -> None:
+            for method in methods:
+                method(*args, **kwargs)
+
+        return moment
+
+    everyone = FitListener()
+    vars(everyone).update({name: passing_on(name) for name in MOMENTS})
+    return everyone

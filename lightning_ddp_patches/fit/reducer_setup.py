@@ -1,0 +1,112 @@
+"""Installs our reducer in each wrapper that a fit trains with, and says so."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..patching.messages import complain
+from ..reducer.backward_pass import Claim
+from ..reducer.construction import Construction, verified_construction
+from ..reducer.eligibility import why_not_understood, why_tied_to_torch
+from ..reducer.shim import CannotInstall, ReducerShim, is_driven
+from .driver import LightningDriver, claim_of_patches
+from .fit import Fit
+from .listener import FitListener, override
+from .meeting import connect_fit
+from .seams import known_forwards
+
+
+class ReducerSetup(FitListener):
+    """The ranks agree at the start. Installing waits for a batch, so that users' set-up hooks meet torch's reducer."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._agreed_wrapper: Any = None
+        self._agreement: Construction | str = ""  # or why the wrapper stays stock
+        self._served_wrapper: Any = self  # none yet
+        self._shim: ReducerShim | None = None
+        self._driver: LightningDriver | None = None
+        self._first_step = fit.trainer.global_step
+        self._announced: str | None = None
+
+    @override
+    def on_fit_start(self) -> None:
+        self._fit.cleanup.callback(self._uninstall)
+        self._agree()
+
+    @override
+    def on_batch_start(self, index: int) -> None:
+        wrapper = self._fit.wrapper
+        if wrapper is self._served_wrapper:
+            return
+        self._uninstall()
+        self._served_wrapper = wrapper
+        if wrapper is not self._agreed_wrapper:  # every rank has just built it, which is a collective too
+            self._agree()
+        self._announce(self._agreement if isinstance(self._agreement, str) else self._install(self._agreement))
+
+    @override
+    def on_backward_start(self, is_local: bool) -> None:
+        if self._announced is None and self._fit.trainer.global_step > self._first_step:
+            reason = "this training loop does not call on_train_batch_start"
+            self._announce(reason)
+            complain(f"unable to apply: {reason}.", fatal=self._fit.mode != "on")
+
+    @override
+    def on_before_backward(self) -> None:
+        if self._driver:
+            self._driver.leave_scope()
+
+    @override
+    def on_batch_end(self) -> None:
+        if self._driver:
+            self._driver.end_batch()
+
+    def _agree(self) -> None:
+        fit, wrapper, previous = self._fit, self._fit.wrapper, self._agreed_wrapper
+        reason = "audit mode repairs nothing" if fit.mode == "audit" else fit.why_foreign()
+        if not reason and previous is not None and wrapper.process_group is not previous.process_group:
+            reason = connect_fit(fit)
+        reason = reason or fit.coordinator.first_objection(why_not_understood(wrapper, known_forwards(fit.package)))
+        self._agreed_wrapper = previous if wrapper is None else wrapper
+        self._agreement = reason or verified_construction(wrapper, fit.coordinator)
+
+    def _install(self, construction: Construction) -> str | None:
+        """Returns why not."""
+        fit, wrapper = self._fit, self._fit.wrapper
+        lets_parameters_change = any(listener.lets_parameters_change() for listener in fit.listeners)
+        reason = why_tied_to_torch(wrapper)
+        if reason:
+            return reason
+        if claim_of_patches(fit) is Claim.NEVER:
+            return f"{'automatic' if fit.is_automatic else 'manual'}_backward is not applied"
+        if not lets_parameters_change and not wrapper.find_unused_parameters:
+            return "find_unused_parameters is False and rebuild_buckets is not applied"
+        if is_driven(wrapper):
+            return "patch_ddp drives this wrapper"
+        shim = ReducerShim(wrapper, construction, self._on_conflict)
+        try:
+            reducer = shim.install(fit.coordinator, fit.optimizers, lets_parameters_change)
+        except CannotInstall as error:
+            return str(error)
+        self._shim, self._driver = shim, LightningDriver(fit, shim, reducer)
+        self._driver.start()
+        shim.on_uninstall.callback(self._driver.stop)
+        fit.tell.on_reducer_installed(reducer)
+        return None
+
+    def _announce(self, reason: str | None) -> None:
+        patches = ", ".join(self._fit.patches)
+        line = f"gradients are left to stock Lightning: {reason}" if reason else f"active: {patches}"
+        if line != self._announced:
+            self._announced = line
+            self._fit.log(line)
+
+    def _uninstall(self) -> None:
+        if self._shim:
+            self._shim.uninstall()
+        self._shim = self._driver = None
+
+    @staticmethod
+    def _on_conflict(reason: str) -> None:
+        complain(f"from here on gradients are left to stock Lightning: {reason}.", fatal=False)

@@ -1,1 +1,0 @@
-"""Averaging gradients, decided at backward. Knows torch, not Lightning. See docs/how-it-works.md."""

@@ -1,0 +1,1 @@
+"""Patches that make the gradients those of one device."""

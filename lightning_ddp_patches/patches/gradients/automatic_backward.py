@@ -1,0 +1,20 @@
+"""Under automatic optimization DDP guesses the gradients from what `training_step` returns.
+
+The guess misses parameters inside re-entrant checkpoints, gradients accumulated earlier, and a loss
+that reaches no parameter. We average what backward really touched.
+"""
+
+from ...fit.listener import override
+from ...patching.versions import Releases
+from ...reducer.backward_pass import Claim
+from ..patch import Patch
+
+
+class AutomaticBackward(Patch):
+    name = "automatic_backward"
+    releases = Releases("1.0")
+
+    @override
+    def claim(self) -> Claim:
+        # Every rank runs one backward a step, so even one that reaches no parameter has its partners.
+        return Claim.ALWAYS if self.fit.is_automatic else Claim.NEVER

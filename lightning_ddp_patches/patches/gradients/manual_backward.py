@@ -1,0 +1,195 @@
+"""Under manual optimization backward runs inside DDP's `forward`, before the reducer is armed.
+
+Lightning 1.0 does not average it, 1.1 averages only the first of a step, and later releases arm from
+a guess that checkpoints and `inputs=` prove wrong. We average each `manual_backward` as it runs, and
+a bare `loss.backward()` before its optimizer steps.
+"""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from typing import Any
+
+from ...control.bits import both_ways, is_unanimous, mask_of, members_of
+from ...control.standings import Operation
+from ...fit.fit import Fit
+from ...fit.listener import override
+from ...fit.seams import Seams, fit_targets
+from ...patching.messages import warn
+from ...patching.targets import Target
+from ...patching.versions import Releases
+from ...reducer.autograd_hook import Driver
+from ...reducer.backward_pass import Claim
+from ...reducer.checksum import checksum
+from ...reducer.dynamic_reducer import Averaged, DynamicReducer
+from ...reducer.parameters import parameters_of, separate_gradients
+from ..patch import Patch
+
+_MANUAL_BACKWARD = Target("core", "LightningModule.manual_backward", 2)
+
+
+class _Seen(enum.Flag):
+    NOTHING = 0
+    MANUAL_IN_THIS_BATCH = enum.auto()
+    MANUAL_SINCE_LAST_STEP = enum.auto()  # of any optimizer
+    LAST_WAS_LOCAL = enum.auto()  # manual or bare, under `no_sync`
+
+
+class ManualBackward(Patch):
+    name = "manual_backward"
+    releases = Releases("1.0")
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._seen = _Seen.NOTHING
+        self._has_averaged_bare = False
+        self._forget_reducer()
+
+    def _forget_reducer(self) -> None:
+        # Masks of slots.
+        self._bare = 0  # local, though the user never asked for that
+        self._fresh = 0  # averaged since their optimizer's last step
+        self._overdue = 0  # made local by the user, and then passed over by an empty backward
+        self._empty_backwards = 0  # since the last optimizer step
+        # What this rank has found that it does alone. Asking the others again would only cost time.
+        self._has_own_backwards = False
+        self._own_steps: set[tuple[int, bool]] = set()
+        self._shared_optimizers: set[int] = set()
+
+    @staticmethod
+    @override
+    def targets(seams: Seams) -> list[Target]:
+        return [*fit_targets(seams), _MANUAL_BACKWARD]
+
+    @override
+    def claim(self) -> Claim:
+        return Claim.NEVER if self.fit.is_automatic else Claim.IF_REACHED_OR_PLACEHOLDER
+
+    @override
+    def on_reducer_installed(self, reducer: DynamicReducer) -> None:
+        self._forget_reducer()
+
+    @override
+    def on_training_step(self) -> None:
+        self._seen &= ~_Seen.MANUAL_IN_THIS_BATCH
+
+    @override
+    def on_backward_start(self, is_local: bool) -> None:
+        self._seen = _Seen.MANUAL_IN_THIS_BATCH | _Seen.MANUAL_SINCE_LAST_STEP
+        self._seen |= _Seen.LAST_WAS_LOCAL if is_local else _Seen.NOTHING
+
+    @override
+    def on_empty_backward(self) -> None:
+        if self.fit.driver and not self._has_own_backwards:
+            self._empty_backwards += 1
+            self._overdue |= mask_of(self.fit.driver.reducer.pending())
+
+    @override
+    def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
+        self._seen = self._seen | _Seen.LAST_WAS_LOCAL if is_local else self._seen & ~_Seen.LAST_WAS_LOCAL
+        if self.fit.driver and not is_local:
+            # In a step without `manual_backward`, this is the backward that ends an accumulation.
+            self._bare |= mask_of(
+                slots if _Seen.MANUAL_SINCE_LAST_STEP in self._seen else self.fit.driver.reducer.pending()
+            )
+
+    @override
+    def on_gradients_averaged(self, averaged: Averaged) -> None:
+        self._settled(averaged.mask)
+
+    @override
+    def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:
+        driver = self.fit.driver
+        if not driver:
+            return
+        if driver.reducer.is_suspended:
+            driver.flush()
+        parameters = parameters_of(optimizer)
+        slots, held = driver.reducer.index.slots(parameters), set(map(id, parameters))
+        newcomers = sorted(name for name, each in driver.reducer.applicants().items() if id(each) in held)
+        if not slots and not newcomers:
+            return
+        if not closure_to_come:
+            self._make_up_for_empty_backwards(driver)
+        self._average_what_is_left(driver, slots, newcomers, closure_to_come)
+        if not closure_to_come:
+            driver.reducer.coordinator.advance()
+
+    @override
+    def on_optimizer_stepped(self, optimizer: Any) -> None:
+        self._seen &= ~_Seen.MANUAL_SINCE_LAST_STEP
+        if self.fit.driver:
+            self._fresh &= ~mask_of(self.fit.driver.reducer.index.slots(parameters_of(optimizer)))
+
+    def _settled(self, mask: int) -> None:
+        self._bare, self._overdue, self._fresh = self._bare & ~mask, self._overdue & ~mask, self._fresh | mask
+
+    def _make_up_for_empty_backwards(self, driver: Driver) -> None:
+        """One that reached no parameter was an inner loop of this rank's, or else other ranks still wait for it."""
+        coordinator = driver.reducer.coordinator
+        while self._empty_backwards:
+            self._empty_backwards -= 1
+            result, row = coordinator.ask(Operation.EMPTY_BACKWARD, bool(self._overdue))
+            is_awaited = any(each.operation.is_binding and each.progress <= coordinator.progress for each in row)
+            if is_awaited or (result and any(result.words)):
+                driver.flush()
+            if not is_awaited:
+                self._empty_backwards, self._overdue, self._has_own_backwards = 0, 0, not result
+
+    def _average_what_is_left(
+        self, driver: Driver, slots: list[int], newcomers: list[str], closure_to_come: bool
+    ) -> None:
+        reducer, mask = driver.reducer, mask_of(slots)
+        bare = self._bare_slots(reducer, slots, closure_to_come)
+        newcomers = [] if _Seen.LAST_WAS_LOCAL in self._seen else newcomers
+        is_postponed = bool(reducer.postponed & mask) and not closure_to_come
+        # A rank with nothing to average must still vote, unless all ranks know that Lightning ran the backward.
+        if not (bare or newcomers or is_postponed or _Seen.MANUAL_SINCE_LAST_STEP not in self._seen):
+            return
+        subject = min(slots) if slots else zlib.crc32(newcomers[0].encode()) if newcomers else None
+        if subject is None:
+            return
+        result = None
+        if (subject, bool(bare)) not in self._own_steps:
+            # Users average by hand too. Once the ranks' gradients have differed, there is no need to look again.
+            sums = () if self._has_averaged_bare else tuple(checksum(reducer.index.parameters[s].grad) for s in bare)
+            result = reducer.coordinator.ask(
+                Operation.OPTIMIZER_STEP,
+                *(bool(bare), is_postponed or bool(newcomers), both_ways(hash((*bare, *sums)))),
+                subject=subject,
+                trusts_counter=subject not in self._shared_optimizers,
+            ).result
+        if result:
+            self._shared_optimizers.add(subject)
+            has_bare, must_average, checksums = result.words
+            differs = bool(has_bare) and (self._has_averaged_bare or not is_unanimous(checksums))
+            if differs or must_average:
+                self._average(driver, slots, bare, differs)
+                return
+        elif subject not in self._shared_optimizers:
+            self._own_steps.add((subject, bool(bare)))
+        reducer.forget_pending(bare)
+        self._settled(mask_of(bare))
+
+    def _bare_slots(self, reducer: DynamicReducer, slots: list[int], closure_to_come: bool) -> list[int]:
+        mask = mask_of(slots)
+        has_run = self._seen & (_Seen.MANUAL_IN_THIS_BATCH | _Seen.MANUAL_SINCE_LAST_STEP)
+        if not has_run and not closure_to_come and not mask & (self._fresh | mask_of(reducer.pending())):
+            # Assigned by hand, say from `torch.autograd.grad`.
+            return reducer.index.with_gradient(slots) if self.fit.wrapper.require_backward_grad_sync else []
+        return reducer.index.with_gradient(members_of(self._bare & mask))
+
+    def _average(self, driver: Driver, slots: list[int], bare: list[int], had_bare: bool) -> None:
+        reducer = driver.reducer
+        separate_gradients([reducer.index.parameters[slot] for slot in bare])
+        reducer.mark_pending(bare)
+        driver.flush(only=set(slots))
+        reducer.forget_postponed(slots)
+        if had_bare and not self._has_averaged_bare and self.fit.trainer.is_global_zero:
+            warn(
+                "an optimizer is about to use gradients that did not come from self.manual_backward(loss), as after "
+                "loss.backward(). They are averaged now, but code in between, such as gradient clipping, saw only "
+                "its own rank's. Call self.manual_backward(loss) instead."
+            )
+        self._has_averaged_bare |= had_bare

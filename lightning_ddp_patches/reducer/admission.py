@@ -1,0 +1,142 @@
+"""Parameters that torch's reducer would not average: frozen when the wrapper was built, or made later.
+
+One is admitted when it first has a gradient, if every rank holds it with the same name, shape, type
+and values. Otherwise it stays local, as on stock.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable, NamedTuple, Sequence
+
+import torch
+
+from ..control.coordinator import Coordinator
+from ..patching.messages import first_few, warn
+from .checksum import checksum
+from .parameter_index import ParameterIndex
+from .parameters import can_have_gradient, ignored_by, parameters_of, unignored_parameters
+from .tracing import log
+
+_DIFFERS = "differs"
+
+
+class _Outsider(NamedTuple):
+    """Found through its module, so that we keep no parameter alive."""
+
+    owner: weakref.ref[torch.nn.Module]
+    attribute: str
+    had_gradient: bool  # from before we looked
+
+    def with_new_gradient(self) -> torch.Tensor | None:
+        owner = self.owner()
+        parameter = None if owner is None else owner._parameters.get(self.attribute)
+        if parameter is None or parameter.grad is None or (self.had_gradient and not parameter.requires_grad):
+            return None
+        return parameter
+
+
+class Changes(NamedTuple):
+    admitted: list[torch.Tensor]
+    dropped: list[int]
+
+
+class Admission:
+    def __init__(
+        self, ddp: Any, index: ParameterIndex, original_names: frozenset[str], optimizers: Callable[[], Sequence[Any]]
+    ) -> None:
+        self._module, self._ignored = weakref.proxy(ddp.module), ignored_by(ddp)  # a module may hold its wrapper
+        self._index, self._original_names, self._optimizers = index, original_names, optimizers
+        self._original_slots = frozenset(index.parameters)  # torch would keep these for good, and so do we
+        self._outsiders: dict[str, _Outsider] = {}
+        self._kept_local: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._abandoned: set[int] = set()
+        self._optimized = self._optimized_now()
+        self._has_warned = False
+        self._survey()
+
+    def applicants(self) -> dict[str, torch.Tensor]:
+        """The outsiders that have a gradient on this rank."""
+        optimized = self._optimized_now()
+        if optimized != self._optimized:
+            self._optimized = optimized
+            self._survey()
+        found = zip(self._outsiders, map(_Outsider.with_new_gradient, self._outsiders.values()))
+        return {name: each for name, each in found if each is not None and self._is_eligible(each)}
+
+    def has_business(self) -> bool:
+        return bool(self.applicants() or self._abandoned)
+
+    def shares_an_optimizer(self, applicants: Sequence[torch.Tensor]) -> bool:
+        """With a parameter that is averaged, so that no rank can be training them alone."""
+        wanted = set(map(id, applicants))
+        held = map(parameters_of, self._optimizers())
+        return any(self._index.slots(each) and not wanted.isdisjoint(map(id, each)) for each in held)
+
+    def keep_local(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._kept_local.update({id(each): each for each in parameters})
+
+    def agree(self, coordinator: Coordinator) -> Changes:
+        """Two exchanges: what some rank asks for, and what every rank holds under those names."""
+        mine = ({name: self._family(name) for name in self.applicants()}, self._abandoned)
+        families, dropped = coordinator.exchange(mine, lambda a, b: ({**a[0], **b[0]}, a[1] & b[1]))
+        self._abandoned = set()
+        named = unignored_parameters(self._module, self._ignored)
+        held = {name: each for name, each in named if name in families and self._is_outside(each)}
+        common = coordinator.exchange({name: _fingerprint(each) for name, each in held.items()}, _in_common)
+
+        # A shard's bias may well be zero on every rank. It is the weight beside it that tells.
+        refused = {family for name, family in families.items() if common.get(name, _DIFFERS) == _DIFFERS}
+        admitted = sorted(name for name in held if families[name] not in refused)
+        self.keep_local([each for name, each in held.items() if families[name] in refused])
+        for name in admitted:
+            self._outsiders.pop(name, None)
+        log.debug("admitted %s, kept local %s, dropped slots %s", admitted, sorted(refused), sorted(dropped))
+        differing = sorted(name for name, fingerprint in common.items() if fingerprint == _DIFFERS)
+        if differing and coordinator.rank == 0 and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"these parameters began to train after DDP was built, and differ between the ranks, so they stay "
+                f"local as on stock: {first_few(differing)}. To have them averaged, create them with equal values."
+            )
+        return Changes([held[name] for name in admitted], sorted(dropped))
+
+    def _survey(self) -> None:
+        named = dict(unignored_parameters(self._module, self._ignored))
+        modules, optimized = dict(self._module.named_modules()), set(self._optimized)
+        self._outsiders = {
+            name: _Outsider(
+                weakref.ref(modules[name.rpartition(".")[0]]), name.rpartition(".")[2], each.grad is not None
+            )
+            for name, each in named.items()
+            # A later one that no optimizer holds may be a rank's private latent.
+            if (name in self._original_names or id(each) in optimized) and self._is_outside(each)
+        }
+        in_use = optimized.union(map(id, named.values()))
+        unused = {slot for slot, each in self._index.parameters.items() if id(each) not in in_use}
+        self._abandoned = unused - self._original_slots
+
+    def _optimized_now(self) -> list[int]:
+        return [key for optimizer in self._optimizers() for key in map(id, parameters_of(optimizer))]
+
+    def _is_outside(self, parameter: torch.Tensor) -> bool:
+        return parameter not in self._index and can_have_gradient(parameter)
+
+    def _is_eligible(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) not in self._kept_local and self._is_outside(parameter)
+
+    def _family(self, name: str) -> str:
+        """The outermost new module that a parameter came with, or else its own module."""
+        parts = name.split(".")
+        prefixes = (".".join(parts[:length]) + "." for length in range(1, len(parts)))
+        new = (each for each in prefixes if not any(known.startswith(each) for known in self._original_names))
+        own = name.rpartition(".")[0] or name
+        return own if name in self._original_names else next(new, own).rstrip(".")
+
+
+def _fingerprint(parameter: torch.Tensor) -> object:
+    return tuple(parameter.shape), str(parameter.dtype), parameter.device.type, checksum(parameter)
+
+
+def _in_common(first: dict[str, object], second: dict[str, object]) -> dict[str, object]:
+    return {name: first[name] if first[name] == second[name] else _DIFFERS for name in first.keys() & second.keys()}

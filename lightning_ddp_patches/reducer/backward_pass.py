@@ -1,0 +1,106 @@
+"""One backward, as one wrapper sees it: gradients come, and buckets leave in the agreed order as they fill."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from typing import Callable
+
+from .buckets import Bucket
+from .graph import Graph
+from .layout import Layout
+from .parameter_index import Reach
+from .prediction import Plan
+
+
+class State(enum.Enum):
+    TENTATIVE = enum.auto()  # it may yet turn out not to concern this wrapper, and then the ranks never hear of it
+    COMMITTED = enum.auto()  # the other ranks count on this one's buckets and vote
+    SUSPENDED = enum.auto()  # it raised. The others wait in their vote, and this rank's next backward meets them
+    DISCARDED = enum.auto()
+    FINISHED = enum.auto()
+
+
+class Claim(enum.Enum):
+    """When a backward synchronises."""
+
+    NEVER = enum.auto()
+    IF_REACHED = enum.auto()  # if it gives one of the wrapper's parameters a gradient
+    IF_REACHED_OR_PLACEHOLDER = enum.auto()  # or if its loss says that this rank sits it out
+    ALWAYS = enum.auto()
+
+
+class BackwardPass:
+    def __init__(self, graph: Graph, claim: Claim, layout: Layout, send: Callable[[Bucket, bool], None]) -> None:
+        """`send` gets a bucket, and whether it is the last."""
+        self.state = State.TENTATIVE
+        self.graph, self.claim = graph, claim
+        self.due: list[int] = []  # slots whose earlier, local gradients go along
+        self.postponed: list[int] = []  # and those whose wait for their optimizer's turn
+        self.reach: Reach | None = None  # None while the graph has not been walked
+        self.plan: Plan | None = None
+        self.arrivals: list[int] = []
+        self.sent: list[Bucket] = []
+        self.is_retry = False
+        self.has_company = False  # it reaches another wrapper, whose buckets are foreign collectives too
+        self.had_collectives = False  # other than its buckets
+        self.own_collectives = 0  # the group's count, had backward issued none
+        self.on_last_gradient: Callable[[], None] = _nothing
+        self._layout, self._bucket_of, self._send = layout, layout.bucket_of, send
+        self._awaited: dict[Bucket | None, int] = {}  # gradients still to come. None stands for no bucket
+        self._awaited_when_sent: list[int] = []
+        self._expected_count = -1
+        self._sends_early = False
+
+    def follow(self, plan: Plan) -> None:
+        self.plan, self._sends_early = plan, plan.expected is not None
+        self._awaited = dict(Counter(map(self._bucket_of.get, plan.expected or ())))
+        self._expected_count = len(plan.expected or ())
+
+    def resume(self, suspended: BackwardPass) -> None:
+        """Its buckets have left already, with gradients that no longer count."""
+        self.plan, self.sent, self.is_retry = suspended.plan, suspended.sent, True
+
+    def hold_buckets(self) -> None:
+        self._sends_early = False
+
+    def note_reentry(self) -> None:
+        # What a nested backward touches can differ between ranks whose graphs look the same.
+        if self.plan and self.plan.is_among_collectives:
+            self.hold_buckets()
+
+    def register_gradient(self, slot: int) -> None:
+        self.arrivals.append(slot)
+        bucket = self._bucket_of.get(slot)
+        awaited = self._awaited[bucket] = self._awaited.get(bucket, 0) - 1
+        if not awaited:
+            if self._sends_early:
+                self._send_buckets(only_full=True)
+            if len(self.arrivals) == self._expected_count:
+                self.on_last_gradient()
+
+    def send_rest(self) -> None:
+        self._send_buckets(only_full=False)
+
+    def late_buckets(self) -> list[int]:
+        """Those that left before one of their gradients came."""
+        if self.is_retry:
+            return [bucket.index for bucket in self.sent]
+        sent = zip(self.sent, self._awaited_when_sent)
+        return [bucket.index for bucket, awaited in sent if self._awaited.get(bucket, 0) != awaited]
+
+    def _send_buckets(self, only_full: bool) -> None:
+        planned = self.plan.buckets if self.plan else ()
+        for index in planned[len(self.sent) :]:
+            bucket = self._layout.buckets[index]
+            awaited = self._awaited.get(bucket, 0)
+            if only_full and awaited > 0:
+                return
+            self.state = State.COMMITTED
+            self._send(bucket, index == planned[-1])
+            self.sent.append(bucket)
+            self._awaited_when_sent.append(awaited)
+
+
+def _nothing() -> None:
+    pass

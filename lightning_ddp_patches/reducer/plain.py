@@ -1,0 +1,121 @@
+"""`patch_ddp`: the contract for a DistributedDataParallel that Lightning does not drive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from typing import Any, NoReturn
+
+from torch.nn.parallel import DistributedDataParallel
+
+from ..control.connecting import CannotConnect, connect
+from ..control.coordinator import Coordinator
+from ..control.roll_call import RollCall
+from ..patching.messages import PREFIX, complain
+from ..patching.settings import read_mode
+from ..patching.versions import Releases
+from ..torch_versions import torch_in
+from .autograd_hook import Driver
+from .backward_pass import Claim
+from .construction import verified_construction
+from .dynamic_reducer import Averaged, DynamicReducer
+from .eligibility import why_not_understood, why_tied_to_torch
+from .shim import CannotInstall, LastForward, ReducerShim, is_driven
+
+# There is no barrier here to tell a rank that is late from one that never calls.
+_SECONDS_FOR_ALL_TO_CALL = 300.0
+
+_left_stock: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _PlainDriver(Driver):
+    def __init__(self, shim: ReducerShim, reducer: DynamicReducer) -> None:
+        super().__init__(reducer)
+        self._shim = shim
+
+    def claim(self) -> Claim:
+        # As on stock, `no_sync` counts as it stood at `forward`. With no `forward`, it counts as it stands.
+        last_forward = self._shim.last_forward
+        if last_forward is LastForward.NONE:
+            return Claim.IF_REACHED if getattr(self._shim.wrapper, "require_backward_grad_sync", False) else Claim.NEVER
+        return Claim.IF_REACHED if last_forward is LastForward.ARMED else Claim.NEVER
+
+    def after_synchronising(self, averaged: Averaged) -> None:
+        self._shim.disarm()
+
+    def after_local_backward(self, slots: list[int]) -> None:
+        if slots:
+            self._shim.disarm()
+
+
+def patch(ddp: Any, version: str) -> None:
+    if not isinstance(ddp, DistributedDataParallel):
+        raise TypeError(f"patch_ddp takes a torch.nn.parallel.DistributedDataParallel, not {type(ddp).__name__}.")
+    mode = read_mode()
+    if mode in ("off", "audit"):
+        _excuse_this_rank(ddp)
+        return
+    if is_driven(ddp) or ddp in _left_stock:
+        return
+    reason = why_tied_to_torch(ddp) if torch_in(Releases("1.7")) else "it needs torch 1.7 or later"
+    if reason:
+        _refuse(reason)
+    coordinator = _meet(ddp, version, is_strict=mode == "strict")
+    if coordinator is None:
+        _left_stock.add(ddp)
+        return
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(coordinator.close)
+        _drive(ddp, coordinator).on_uninstall.enter_context(on_failure.pop_all())
+
+
+def _excuse_this_rank(ddp: Any) -> None:
+    """Other ranks may have the package on, and must not wait for this one."""
+    if ddp not in _left_stock and torch_in(Releases("1.7")):
+        _left_stock.add(ddp)
+        roll_call = RollCall(ddp.process_group, "off")
+        with contextlib.suppress(RuntimeError):  # the rank that hosts the store may have finished
+            roll_call.answer()
+            roll_call.leave()
+
+
+def _meet(ddp: Any, version: str, is_strict: bool) -> Coordinator | None:
+    roll_call = RollCall(ddp.process_group, version)
+    roll_call.answer()
+    is_complete, complaint = roll_call.attendance(_SECONDS_FOR_ALL_TO_CALL)
+    if is_complete:
+        try:
+            return connect(ddp.process_group, ddp.device)
+        except CannotConnect as error:
+            complaint = str(error) if ddp.process_group.rank() == 0 else None
+    if complaint or is_strict:
+        complain(
+            f"patch_ddp leaves this wrapper stock on every rank: {complaint or 'another rank says why'}.", is_strict
+        )
+    return None
+
+
+def _drive(ddp: Any, coordinator: Coordinator) -> ReducerShim:
+    reason = coordinator.first_objection(why_not_understood(ddp))
+    if reason:
+        _refuse(reason)
+    shim = ReducerShim(ddp, verified_construction(ddp, coordinator), on_conflict=_refuse)
+    try:
+        driver = _PlainDriver(shim, shim.install(coordinator))
+    except CannotInstall as error:
+        _refuse(str(error))
+    driver.start()
+    shim.on_uninstall.callback(driver.stop)
+    shim.on_uninstall.callback(weakref.finalize(ddp, _uninstall_at_home, shim, os.getpid()).detach)
+    return shim
+
+
+def _uninstall_at_home(shim: ReducerShim, home: int) -> None:
+    """A forked loader worker collects its rank's garbage too, but has none of its threads."""
+    if os.getpid() == home:
+        shim.uninstall()
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"{PREFIX}patch_ddp cannot serve this wrapper: {reason}.") from None

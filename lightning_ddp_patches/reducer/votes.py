@@ -1,0 +1,51 @@
+"""What a rank says before and after a backward. Every field is merged by a bitwise OR over the ranks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..control.bits import is_unanimous, members_of
+from .prediction import Plan
+
+
+class StartVote(NamedTuple):
+    """Held only when no plan follows from earlier backwards."""
+
+    buckets: int  # a mask of those that the rank expects to need
+    signature: int  # `both_ways`, of its graph
+    hides_gradients: int
+    may_communicate: int  # backward may have collectives of its own, as SyncBatchNorm has
+    parameters_moved: int
+
+    def plan(self, expected: list[int] | None) -> Plan:
+        if self.parameters_moved:
+            return Plan((), None, "parameters were moved or cast, so the buckets are laid out anew")
+        buckets = members_of(self.buckets)
+        # Among a backward's own collectives, buckets keep one order only if the ranks run the same graph.
+        if self.may_communicate and (self.hides_gradients or not is_unanimous(self.signature)):
+            return Plan(buckets, None, "backward may have collectives, and the ranks' graphs may differ")
+        reason = "voted, for a new graph that may hide gradients" if expected is None else "voted"
+        return Plan(buckets, expected, reason, bool(self.may_communicate))
+
+
+class EndVote(NamedTuple):
+    # Masks of slots.
+    dense: int
+    sparse: int
+    passed_over: int  # have a local gradient that stays local
+    postponed: int  # those of them that are due by their optimizer's step
+    # A mask of the buckets that left before one of their gradients came.
+    late_buckets: int
+    # `both_ways`.
+    gradients: int  # which the rank has
+    order: int  # in which they came
+    is_retry: int  # of a backward that raised
+    # Flags.
+    had_collectives: int
+    has_hook: int
+    parameters_moved: int
+    parameters_changed: int  # some are to be admitted or dropped
+
+    @property
+    def ranks_were_alike(self) -> bool:
+        return is_unanimous(self.gradients) and is_unanimous(self.order)

@@ -1,0 +1,185 @@
+"""Everything in which the supported releases of torch differ."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import sys
+import weakref
+from collections import deque
+from datetime import timedelta
+from typing import Any, Callable, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from .patching.versions import Releases, release_of
+from .patching.wrapping import Wraps
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def torch_in(releases: Releases) -> bool:
+    release = release_of(torch.__version__)
+    return release is not None and releases.holds(release)
+
+
+# Here stock DDP leaves a local gradient alone until a synchronising backward reaches its parameter.
+STOCK_POSTPONES_LOCAL_GRADIENTS = torch_in(Releases("1.9", "2.4"))
+CAN_VIEW_AS_INTEGERS = torch_in(Releases("1.8"))
+# How many of `_DDPSink.apply`'s arguments come before the outputs. The first leads to the reducer.
+SINK_LEADING_ARGUMENTS = 2 if torch_in(Releases("1.10", "2.1")) else 1
+# The names that `GradBucket`'s methods had in torch 1.7 to 1.9.
+OLD_BUCKET_METHODS = {
+    "get_index": "index",
+    "get_tensor": "buffer",
+    "set_tensor": "set_buffer",
+    "get_per_parameter_tensors": "gradients",
+    "is_the_last_bucket_to_allreduce": "is_last",
+}
+
+
+# Tensors and autograd.
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep `torch.compile` out of a function that a compiled step may call."""
+    if torch_in(Releases("2.1")):
+        return cast(_Function, torch.compiler.disable(function))
+    if "torch._dynamo" in sys.modules:
+        return cast(_Function, torch._dynamo.disable(function))
+    return function
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets and hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        deque(map(torch.Tensor.copy_, targets, sources), maxlen=0)
+
+
+def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def is_capturing_cuda_graph() -> bool:
+    return hasattr(torch.cuda, "is_current_stream_capturing") and bool(torch.cuda.is_current_stream_capturing())
+
+
+def grad_scaler_class() -> Any:
+    return getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
+# Process groups.
+
+_timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
+
+
+def remember_timeouts(wraps: Wraps) -> None:
+    """Before torch 1.11 a group may not tell its time-out, so it has to be seen on its way in."""
+
+    def new_group(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        group = wrapped(*args, **kwargs)
+        if isinstance(group, dist.ProcessGroup) and "timeout" in kwargs:
+            _timeouts[group] = kwargs["timeout"]
+        return group
+
+    if not torch_in(Releases("1.11")):
+        wraps.wrap(dist.distributed_c10d, "_new_process_group_helper", new_group)
+
+
+def enforced_timeout(group: Any, device: torch.device) -> timedelta | None:
+    """How long a collective on `group` may wait. None where it waits for ever, or torch does not tell."""
+    backend = group
+    with contextlib.suppress(AttributeError, RuntimeError):  # before 2.0, and if built directly, it is its own backend
+        backend = group._get_backend(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    if "NCCL" in type(backend).__name__ and torch_in(Releases("1.7", "2.0")):
+        switches = ("NCCL_BLOCKING_WAIT", "NCCL_ASYNC_ERROR_HANDLING")
+        if all(os.environ.get(switch, "0") == "0" for switch in switches):
+            return None
+    return getattr(getattr(backend, "options", None), "_timeout", None) or _timeouts.get(group)
+
+
+def collectives_issued(group: Any) -> int:
+    """A count that also moves for `send`, `recv` and `monitored_barrier`. Before torch 1.9 it never moves."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def store_of(group: Any) -> Any:
+    """A part of the job's key-value store for this group's ranks. None for a group that was built directly."""
+    c10d = dist.distributed_c10d
+    stores, names = (
+        (c10d._world.pg_map, c10d._world.pg_names) if hasattr(c10d, "_world") else (c10d._pg_map, c10d._pg_names)
+    )
+    return dist.PrefixStore(str(names.get(group)), stores[group][1]) if group in stores and stores[group][1] else None
+
+
+# DistributedDataParallel.
+
+
+def split_by_size(tensors: list[torch.Tensor], limits: list[int]) -> list[list[int]]:
+    assignment = dist._compute_bucket_assignment_by_size(tensors, limits)
+    return list(assignment[0] if isinstance(assignment, tuple) else assignment)
+
+
+def bucket_limits(ddp: Any) -> list[int]:
+    """Bucket sizes in bytes. The last one repeats."""
+    config = getattr(ddp, "_bucket_config", None)
+    if config:
+        return list(config.per_bucket_bytes_caps or [config.first_bucket_bytes_cap, config.bucket_bytes_cap])
+    first = min(dist._DEFAULT_FIRST_BUCKET_BYTES, ddp.bucket_bytes_cap)
+    if not getattr(ddp, "bucket_bytes_cap_default", True):
+        first = ddp.bucket_bytes_cap
+    return list(getattr(ddp, "bucket_bytes_cap_list", None) or [first, ddp.bucket_bytes_cap])
+
+
+def first_bucket_limits(ddp: Any) -> list[int]:
+    """The sizes that torch's reducer starts with, before it has seen a backward."""
+    custom = getattr(getattr(ddp, "_bucket_config", None), "per_bucket_bytes_caps", None)
+    is_one_bucket = torch_in(Releases("1.12")) and not ddp.find_unused_parameters and not custom
+    return [sys.maxsize] if is_one_bucket else bucket_limits(ddp)
+
+
+def parameters_at_construction(ddp: Any) -> list[torch.Tensor] | None:
+    """Frozen ones too. None on torch 1.10 to 1.13, which keep no such list."""
+    return ddp.modules_params[0] if hasattr(ddp, "modules_params") else getattr(ddp, "_module_parameters", None)
+
+
+def listed_hooks(ddp: Any) -> list[tuple[Any, Any]]:
+    """The wrapper's own list of (communication hook, state). Before torch 2.1 it has none."""
+    return cast("list[tuple[Any, Any]]", getattr(ddp, "_comm_hooks", []))
+
+
+def logged_hook_name(ddp: Any) -> str:
+    return str(ddp._get_ddp_logging_data().get("comm_hook", "")) if hasattr(ddp, "_get_ddp_logging_data") else ""
+
+
+def native_buckets(reducer: Any, dense: list[torch.Tensor], group: Any) -> list[Any] | None:
+    """`GradBucket`s with which `reducer` can run its hook. None before torch 1.10, where it cannot."""
+    if not hasattr(reducer, "_run_comm_hook"):
+        return None
+    try:
+        return list(reducer._get_zeros_like_grad_buckets())
+    except RuntimeError:  # torch 1.12 and 1.13 trip over a sparse bucket, so borrow from a reducer that has none
+        lender = dist.Reducer(dense, [list(range(len(dense)))], [sys.maxsize], group)
+        return list(lender._get_zeros_like_grad_buckets())
+
+
+def is_joining(ddp: Any) -> bool:
+    return bool(
+        getattr(ddp, "ddp_join_enabled", False)
+        or getattr(getattr(ddp, "ddp_uneven_inputs_config", None), "ddp_join_enabled", False)
+        or getattr(getattr(ddp, "_join_config", None), "enable", False)
+    )
+
+
+def build_stock_reducer(ddp: Any) -> None:
+    """Give the wrapper a reducer and a logger as its constructor did."""
+    takes = inspect.signature(ddp._ddp_init_helper).parameters
+    arguments: list[Any] = [*ddp._build_params_for_reducer(), {}, False] if takes else []
+    ddp._ddp_init_helper(*arguments[: len(takes)])
