@@ -14,7 +14,7 @@ import nox
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
 
-from compat.stacks import STACKS  # noqa: E402
+from compat.stacks import EDGES, STACKS  # noqa: E402
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
@@ -39,10 +39,13 @@ def interpreter(version):
     return version
 
 
+def folder_of(name):
+    return ROOT / ".nox" / f"stack-{EDGES.get(name, name)}"
+
+
 def in_stack(session, name, *arguments):
     """Run Python in a stack's environment, with a fresh wheel of this checkout installed."""
-    stack = STACKS[name]
-    folder = ROOT / ".nox" / f"stack-{name}"
+    stack, folder = STACKS[EDGES.get(name, name)], folder_of(name)
     python, built_from = str(folder / "bin" / "python"), folder / "stack.txt"
     run = functools.partial(session.run, external=True, env={"PYTHONPATH": None})
     install = ["uv", "pip", "install", "--quiet", "--python", python]
@@ -56,14 +59,17 @@ def in_stack(session, name, *arguments):
             run(*install, *pins)
         built_from.write_text(repr(stack))
     run(*install, "--reinstall-package", "lightning-ddp-patches", wheel(session))
+    overlay = str(folder / f"lightning-{name}") if name in EDGES else None
+    if overlay:
+        run(*install, "--no-deps", "--target", overlay, f"pytorch-lightning=={name}")
     # Without this, every process that a test starts would compile torch again.
-    environment = {"PYTHONPATH": None, "PYTHONDONTWRITEBYTECODE": None}
+    environment = {"PYTHONPATH": overlay, "PYTHONDONTWRITEBYTECODE": None}
     session.run(python, *arguments, external=True, env=environment)
 
 
 def pytest_in(session, name, *arguments):
     # The script, not `-m pytest`, which would import the checkout in place of the wheel.
-    in_stack(session, name, str(ROOT / ".nox" / f"stack-{name}" / "bin" / "pytest"), *arguments, *session.posargs)
+    in_stack(session, name, str(folder_of(name) / "bin" / "pytest"), *arguments, *session.posargs)
 
 
 def on_stacks(names):
@@ -79,10 +85,16 @@ def tests(session, stack):
 
 
 @nox.session(venv_backend="none")
-@on_stacks(list(STACKS))
+@on_stacks([*STACKS, *EDGES])
 def matrix(session, stack):
     os.environ["MATRIX_RESULTS"] = str(RESULTS / f"{stack}.json")
-    pytest_in(session, stack, "compat")
+    pytest_in(session, stack, "compat", *(["-m", "edge"] if stack in EDGES else []))
+
+
+@nox.session(venv_backend="none")
+def cuda(session):
+    """The tests that need a GPU, with the Python that runs this: it must have pytest, Lightning and a CUDA torch."""
+    session.run(sys.executable, "-m", "pytest", "tests/test_cuda.py", *session.posargs, external=True)
 
 
 @nox.session(venv_backend="none")

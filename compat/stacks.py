@@ -39,3 +39,13 @@ STACKS = {
         installer="pip",
     ),
 }
+
+
+# Releases that are laid over a stack, and run only the tests marked `edge`: the first of each minor, and
+# those around a change in 1.0's loop. Each has the stack that it borrows.
+EDGES = {
+    **dict.fromkeys(["1.0.0", "1.0.5", "1.0.6"], "1.0"),
+    **{f"{minor}.0": minor for minor in ("1.1", "1.2", "1.3", "1.4", "1.5")},
+    **dict.fromkeys(["2.1.0", "2.2.0"], "2.0"),
+    **dict.fromkeys(["2.4.0", "2.5.0"], "2.3"),
+}

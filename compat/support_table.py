@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from .stacks import STACKS
+from .stacks import EDGES, STACKS
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 VERSIONS = ["Lightning", "torch", "Python"]
@@ -18,16 +18,20 @@ REPAIRS = [
     "spawn_memory",
     "patch_ddp",
 ]
+ON_EDGES = ["skipped_batch", "default Trainer"]
 
 
 def table(folder):
-    rows = [[*VERSIONS, *(f"`{name}`" for name in REPAIRS)], ["---"] * len(VERSIONS + REPAIRS)]
-    for stack in STACKS:
+    columns = [*VERSIONS, *REPAIRS, "default Trainer"]
+    rows = []
+    for stack in [*STACKS, *EDGES]:
         path = folder / f"{stack}.json"
         if not path.exists():
             sys.exit(f"There is no result for stack {stack}. Run `python3 dev.py matrix` first.")
         seen = json.loads(path.read_text())
-        rows.append([seen.get(column, "FAILED") for column in VERSIONS + REPAIRS])
+        rows.append([seen.get(name, "-" if stack in EDGES and name not in ON_EDGES else "FAILED") for name in columns])
+    rows.sort(key=lambda row: [int(part) for part in re.findall(r"\d+", row[0])])
+    rows = [[f"`{name}`" if name in REPAIRS else name for name in columns], ["---"] * len(columns), *rows]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import pytorch_lightning as pl
+import torch
 import wrapt
 from harness import programs
 from harness.life_cycle import differences, run_script
@@ -17,20 +18,44 @@ def state(patch):
     return lightning_ddp_patches.status()["lightning"][0]["patches"][patch]["state"]
 
 
+def by_release(faults):
+    return [fault for first, fault in faults.items() if first <= LIGHTNING][-1]
+
+
+# Each patch, a program that needs it, and how that fails with the patch skipped, from each release on.
 @pytest.mark.parametrize(
-    ("patch", "program"),
+    ("patch", "program", "faults"),
     [
-        ("manual_backward", programs.CheckpointedGan),
-        ("automatic_backward", programs.SharedCheckpoint),
-        ("rebuild_buckets", programs.Unfreezing),
-        ("skipped_batch", programs.NoneOnOneRank),
+        ("manual_backward", programs.CheckpointedGan, {(1, 0): "marked twice"}),
+        ("automatic_backward", programs.SharedCheckpoint, {(1, 0): "marked twice"}),
+        ("rebuild_buckets", programs.Unfreezing, {(1, 0): "diverged"}),
+        pytest.param("skipped_batch", programs.NoneOnOneRank, {(1, 0): "out of step"}, marks=pytest.mark.edge),
     ],
 )
-def test_a_gradient_patch(patch, program, results):
+def test_a_gradient_patch(patch, program, faults, results):
     assert state(patch) == "applied"
-    assert outcome(program, skip=patch) != "right"
+    assert outcome(program, skip=patch) == by_release(faults)
     assert_right(program)
     results[patch] = "repairs"
+
+
+@pytest.mark.edge
+def test_the_stand_in_loss_is_in_no_output():
+    class Skips(programs.Healthy):
+        def loss(self, x, run):
+            skips = run.index == 3 or (run.index, run.rank) == (1, 1)
+            return None if skips else {"loss": super().loss(x, run), "index": torch.tensor(run.index)}
+
+    def outputs():
+        module, seen = module_for(build(Skips)), []
+        if LIGHTNING < (2, 0):
+            type(module).training_epoch_end = lambda self, outputs: seen.extend(outputs)
+        else:
+            type(module).on_train_batch_end = lambda self, output, *_: seen.extend([output] if output else [])
+        fit(None, module)
+        return [int(output["index"]) for output in seen]
+
+    assert [rank.value for rank in launch(outputs)] == [[0, 1, 2, 4], [0, 2, 4]]
 
 
 def test_model_to_device(results):
@@ -49,7 +74,7 @@ def test_spawn_memory(results, tmp_path):
     reference = run_script(tmp_path / "reference", "reference", "fit-only", LIGHTNING_DDP_PATCHES="off")
     off = run_script(tmp_path / "off", launcher, "fit-only", LIGHTNING_DDP_PATCHES_SKIP="spawn_memory")
     if LIGHTNING < (2, 0, 8):
-        assert differences(reference, off)
+        assert differences(reference, off) == ["epoch1-rank0", "epoch1-rank1", "returned"]
         assert differences(reference, run_script(tmp_path / "on", launcher, "fit-only")) == []
         results["spawn_memory"] = "repairs"
     else:
@@ -70,8 +95,8 @@ def test_accumulation_ends_on_stocks_bits():
 
 
 def test_patch_ddp(results):
-    for program in (programs.Ppo, programs.Sac):
-        assert outcome(program, mode="off") != "right"
+    for program, fault in ((programs.Ppo, "marked twice"), (programs.Sac, "unfinished reduction")):
+        assert outcome(program, mode="off") == fault
         assert_right(program)
     results["patch_ddp"] = "repairs"
 
@@ -85,6 +110,8 @@ def test_patch_ddp(results):
         "LayerDrop",
         "BareBackward",
         "SparseEmbedding",
+        "SwappedParameter",
+        "TwoOutputsTwoBackwards",
         "FairscaleGan",
     ],
 )

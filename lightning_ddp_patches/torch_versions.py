@@ -178,6 +178,13 @@ def is_joining(ddp: Any) -> bool:
     )
 
 
+def is_in_distributed_autograd() -> bool:
+    try:
+        return bool(dist.rpc._is_current_rpc_agent_set() and dist.autograd._current_context())
+    except (AttributeError, RuntimeError):  # it is not built in, or this thread has no context
+        return False
+
+
 def build_stock_reducer(ddp: Any) -> None:
     """Give the wrapper a reducer and a logger as its constructor did."""
     takes = inspect.signature(ddp._ddp_init_helper).parameters

@@ -114,8 +114,15 @@ def test_an_unknown_patch_name_lists_the_valid_ones():
     assert all(name in str(error) for name in [*ALWAYS, "model_to_device", "spawn_memory"])
 
 
-def test_off_wraps_nothing_however_it_is_typed():
-    (found, wrappers), said = as_fork(mode=" Off ")
+@pytest.mark.parametrize("typed", ["1", "True", " yes ", "ON", ""])
+def test_on_however_it_is_typed(typed):
+    (found, _), said = as_fork(mode=typed)
+    assert (found, said) == (states(), [])
+
+
+@pytest.mark.parametrize("typed", [" Off ", "0", "FALSE", "No"])
+def test_off_wraps_nothing_however_it_is_typed(typed):
+    (found, wrappers), said = as_fork(mode=typed)
     assert (set(found.values()), wrappers, said) == ({"switched off"}, set(), [])
 
 

@@ -1,65 +1,113 @@
-"""Each program ends on the weights of a naive reference with the package, and not without it."""
+"""Each program ends on the weights of a naive reference with the package, and fails in a known way without it."""
 
 import importlib.util
 
 import pytest
 from harness import programs
-from harness.program import assert_right, outcome
+from harness.program import Program, assert_right, outcome
 from harness.releases import LIGHTNING, TORCH
 
+TWICE, UNFINISHED, DIVERGED, WAITS = "marked twice", "unfinished reduction", "diverged", "waits in vain"
+REFUSES_NONE = LIGHTNING >= (2, 3)
 
-def only_if(condition, reason, name):
-    return pytest.param(name, marks=pytest.mark.skipif(not condition, reason=reason))
+# On the two stacks that run these tests. compat/ has the others.
+STOCK_FAULTS = {
+    "SharedCheckpoint": TWICE,
+    "SharedCheckpointAsViews": TWICE,
+    "NestedCheckpoints": TWICE,
+    "DeepCheckpoints": TWICE,
+    "FunctionThatStartsToReenter": TWICE,
+    "LateGradientAsViews": TWICE,
+    "CheckpointOnOneRankBesideCollective": (TWICE, "mispaired collectives"),  # whichever rank is first
+    "LayerDrop": UNFINISHED,
+    "Unused": UNFINISHED,
+    "Unfreezing": DIVERGED,
+    "UnfreezingOnOneRank": DIVERGED,
+    "SwitchingAdapters": TWICE,
+    "ConstantLoss": WAITS,
+    "NoneOnOneRank": "None refused" if REFUSES_NONE else WAITS,
+    "NoneOnEveryRankAfterAccumulating": "None refused" if REFUSES_NONE else TWICE,
+    "AlternatingOptimizers": TWICE,
+    "SparseEmbedding": "undefined gradient",
+    "TiedWeights": TWICE,
+    "ChannelsLastAndTwoDtypes": TWICE,
+    "Experts": UNFINISHED,
+    "Gan": UNFINISHED,
+    "CheckpointedGan": TWICE,
+    "FairscaleGan": TWICE,
+    "GanWithPenaltyAndClosures": TWICE,
+    "RetainedGraph": TWICE,
+    "SecondOrder": "in-place on a leaf",
+    "Inputs": UNFINISHED,
+    "LocalThenSynchronising": UNFINISHED,
+    "ThrownAwayGradients": UNFINISHED,
+    "PlaceholderLossThenClipping": WAITS,
+    "NoParameterReachedOnOneRank": WAITS,
+    "BareBackward": DIVERGED,
+    "BareBackwardInClosure": DIVERGED,
+    "BareAfterManualBackward": DIVERGED,
+    "GradientsAssignedByHand": DIVERGED,
+    "ExpandedGradientsAssignedByHand": DIVERGED,
+    "AddedParameter": DIVERGED,
+    "SwappedParameter": DIVERGED,
+    "OnlyUnfrozenLayerTrains": DIVERGED,
+    "CastMidway": DIVERGED,
+    "Ppo": TWICE,
+    "Sac": UNFINISHED,
+    "TwoOutputsTwoBackwards": "graph freed",
+    "PlainWithEverythingHidden": DIVERGED,
+    "PlainThroughAlias": TWICE,
+}
+UNAVAILABLE = {
+    "AlternatingOptimizers": LIGHTNING >= (2, 0),
+    "FairscaleGan": not importlib.util.find_spec("fairscale"),
+    "Inputs": TORCH < (1, 8),
+}
+NAMES = [name for name in STOCK_FAULTS if not UNAVAILABLE.get(name)]
 
 
-BROKEN_ON_STOCK = [
-    "SharedCheckpoint",
-    "SharedCheckpointAsViews",
-    "NestedCheckpoints",
-    "DeepCheckpoints",
-    "FunctionThatStartsToReenter",
-    "LateGradientAsViews",
-    "CheckpointOnOneRankBesideCollective",
-    "LayerDrop",
-    "Unused",
-    "Unfreezing",
-    "UnfreezingOnOneRank",
-    "SwitchingAdapters",
-    "ConstantLoss",
-    "NoneOnOneRank",
-    "NoneOnEveryRankAfterAccumulating",
-    only_if(LIGHTNING < (2, 0), "2.0 has one automatic optimizer", "AlternatingOptimizers"),
-    "SparseEmbedding",
-    "TiedWeights",
-    "ChannelsLastAndTwoDtypes",
-    "Experts",
-    "CheckpointedGan",
-    only_if(importlib.util.find_spec("fairscale"), "needs fairscale", "FairscaleGan"),
-    "GanWithPenaltyAndClosures",
-    "RetainedGraph",
-    only_if(TORCH >= (1, 8), "inputs= came in torch 1.8", "Inputs"),
-    only_if(TORCH[:2] != (1, 8), "stock is right here", "LocalThenSynchronising"),
-    "BareBackward",
-    "BareBackwardInClosure",
-    "BareAfterManualBackward",
-    "GradientsAssignedByHand",
-    "AddedParameter",
-    "CastMidway",
-    "Ppo",
-    "Sac",
-    "PlainWithEverythingHidden",
-    "PlainThroughAlias",
-]
-
-
-@pytest.mark.parametrize("name", [*BROKEN_ON_STOCK, "Gan", "ThrownAwayGradients", "SecondOrder"])
+@pytest.mark.parametrize("name", NAMES)
 def test_matches_the_reference(name):
     assert_right(getattr(programs, name))
 
 
-@pytest.mark.parametrize("name", BROKEN_ON_STOCK)
-def test_stock_does_not(name):
-    assert outcome(getattr(programs, name), timeout=5, mode="off") != "right"
+@pytest.mark.parametrize("name", NAMES)
+def test_stock_fails_in_its_particular_way(name):
+    expected = STOCK_FAULTS[name]
+    assert outcome(getattr(programs, name), mode="off") in (expected if isinstance(expected, tuple) else [expected])
+
+
+def after_steady_steps(program, count=12):
+    """By then the ranks follow a plan with no vote and no walk of the graph, and the program is a surprise."""
+
+    def plain_loss(self, x):
+        return Program.forward(self, x).pow(2).mean()
+
+    def loss(self, x, run):
+        if run.index < count:
+            return plain_loss(self, x)
+        run.index -= count
+        try:
+            return program.loss(self, x, run)
+        finally:
+            run.index += count
+
+    def step(self, x, optimizers, run):
+        run.index -= count
+        if run.index >= 0:
+            return program.step(self, x, optimizers, run)
+        self.zero_grad()
+        run.backward(plain_loss(self, x), optimizers[0])
+        return optimizers[0].step()
+
+    method = {"step": step} if hasattr(program, "step") else {"loss": loss}
+    return type("Surprising", (program,), {"steps": count + program.steps, **method})
+
+
+# In that one the plain loss reaches no trainable parameter.
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"SwitchingAdapters"}))
+def test_also_as_a_surprise_after_steady_steps(name):
+    assert_right(after_steady_steps(getattr(programs, name)))
 
 
 @pytest.mark.parametrize("name", ["BareBackward", "GradientsAssignedByHand"])
@@ -69,7 +117,8 @@ def test_a_bare_backward_gets_one_warning(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Healthy", "Gan", "GanWithPenaltyAndClosures", "LocalThenSynchronising", "IdleOptimizer"]
+    "name",
+    ["Healthy", "Gan", "GanWithPenaltyAndClosures", "LocalThenSynchronising", "IdleOptimizer", "SwappedParameter"],
 )
 def test_a_sound_run_gets_no_warning(name):
     for rank in assert_right(getattr(programs, name)):

@@ -33,12 +33,16 @@ def generate(seed, ranks):
     )
     bare = style == "manual" and choose.random() < 0.15
     to_none = choose.random() < 0.5
+    # A graph that holds for some steps lets the ranks settle on a plan, which the next one then breaks.
+    steps_alike = choose.choice([1, 1, 6])
 
     def dice(run, *purpose, shared=False):
-        return random.Random(repr((seed, run.index * by_step, not shared and run.rank * by_rank, purpose)))
+        return random.Random(
+            repr((seed, run.index // steps_alike * by_step, not shared and run.rank * by_rank, purpose))
+        )
 
     class Generated(Program):
-        steps, plain = 6, style == "plain"
+        steps, plain = 6 if steps_alike == 1 else 14, style == "plain"
         accumulate = choose.choice([1, 2, 3]) if style == "automatic" else 1
         ddp = (
             ("find_unused_parameters", choose.random() < 0.5),

@@ -1,4 +1,4 @@
-"""What Lightning's loop sees of a batch that some ranks skip. test_contract.py checks the weights."""
+"""A batch that every rank skips. test_contract.py and compat/ check those that only some do."""
 
 from types import SimpleNamespace
 
@@ -8,25 +8,6 @@ from harness import programs
 from harness.program import build, fit, mismatch, module_for, weights
 from harness.ranks import launch
 from harness.releases import LIGHTNING, quiet
-
-
-class Skips(programs.Healthy):
-    def loss(self, x, run):
-        skips = run.index == 3 or (run.index, run.rank) == (1, 1)
-        return None if skips else {"loss": super().loss(x, run), "index": torch.tensor(run.index)}
-
-
-def test_the_stand_in_loss_is_in_no_output():
-    def outputs():
-        module, seen = module_for(build(Skips)), []
-        if LIGHTNING < (2, 0):
-            type(module).training_epoch_end = lambda self, outputs: seen.extend(outputs)
-        else:
-            type(module).on_train_batch_end = lambda self, output, *_: seen.extend([output] if output else [])
-        fit(None, module)
-        return [int(output["index"]) for output in seen]
-
-    assert [rank.value for rank in launch(outputs)] == [[0, 1, 2, 4], [0, 2, 4]]
 
 
 def test_a_batch_that_every_rank_skips_is_as_on_one_device():

@@ -10,6 +10,7 @@ import contextlib
 import time
 import weakref
 import zlib
+from collections import Counter
 from typing import Any, Callable, NamedTuple
 
 import torch.distributed as dist
@@ -22,7 +23,7 @@ _DIGEST = (1 << 24) - 1
 _COMPLETE, _INCOMPLETE = 1, 2
 _SECONDS_FOR_VERDICT = 300.0
 
-_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # so far, by group
+_calls: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()  # so far, by group and occasion
 
 
 class Attendance(NamedTuple):
@@ -31,16 +32,17 @@ class Attendance(NamedTuple):
 
 
 class RollCall:
-    def __init__(self, group: Any, settings: str) -> None:
-        self._group = group
+    def __init__(self, group: Any, occasion: str, settings: str) -> None:
+        self._group, self._occasion = group, occasion
         self._mark = _ONE_RANK + (zlib.crc32(settings.encode()) & _DIGEST)
         self._store: Any = None
 
     def answer(self) -> None:
         store = store_of(self._group)
         if store is not None:
-            number = _calls[self._group] = _calls.get(self._group, 0) + 1
-            self._store = dist.PrefixStore(f"lightning_ddp_patches/{number}", store)
+            calls = _calls.setdefault(self._group, Counter())
+            calls[self._occasion] += 1
+            self._store = dist.PrefixStore(f"lightning_ddp_patches/{self._occasion}{calls[self._occasion]}", store)
             self._store.add(f"rank{self._group.rank()}", self._mark)
             self._store.add("marks", self._mark)
 

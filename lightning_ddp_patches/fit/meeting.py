@@ -23,7 +23,7 @@ class Meeting(FitListener):
 
     def __init__(self, fit: Fit, settings: str, listeners: Callable[[], Sequence[FitListener]]) -> None:
         self._fit, self._listeners = fit, listeners
-        self._roll_call = RollCall(dist.distributed_c10d._get_default_group(), settings)
+        self._roll_call = RollCall(dist.distributed_c10d._get_default_group(), "fit", settings)
         self._at_barrier = Wraps()
         self._is_due = True
 

@@ -68,6 +68,7 @@ class _Call:
         self.averaged: dict[Driver, Averaged] = {}
         self._unconcluded: list[Driver] = []
         self._is_ending = False
+        self._turns = 0  # conclusions queued, of which only the latest counts
         self._failure: BaseException | None = None
 
     def run(self, graph: Graph, claims: dict[Driver, Claim], backward: Callable[[], Any]) -> Any:
@@ -109,10 +110,11 @@ class _Call:
 
     def _on_engine_ending(self) -> None:
         self._is_ending = True
-        self._queue_conclusion()  # in case we misjudged which gradient is the last
+        _when_engine_ends(self._conclude)  # in case the last gradient was nested, or came sooner than expected
 
     def _queue_conclusion(self) -> None:
-        _when_engine_ends(lambda: self._conclude() if self._is_ending else None)
+        turn = self._turns = self._turns + 1
+        _when_engine_ends(lambda: self._conclude() if self._is_ending and turn == self._turns else None)
 
     def _conclude(self) -> None:
         try:

@@ -45,11 +45,11 @@ class BackwardPass:
         self.has_company = False  # it reaches another wrapper, whose buckets are foreign collectives too
         self.had_collectives = False  # other than its buckets
         self.own_collectives = 0  # the group's count, had backward issued none
-        self.on_last_gradient: Callable[[], None] = _nothing
+        self.on_last_gradient: Callable[[], None] = _nothing  # and at each that comes after what seemed the last
         self._layout, self._bucket_of, self._send = layout, layout.bucket_of, send
         self._awaited: dict[Bucket | None, int] = {}  # gradients still to come. None stands for no bucket
         self._awaited_when_sent: list[int] = []
-        self._expected_count = -1
+        self._expected_count = 0
         self._sends_early = False
 
     def follow(self, plan: Plan) -> None:
@@ -73,11 +73,10 @@ class BackwardPass:
         self.arrivals.append(slot)
         bucket = self._bucket_of.get(slot)
         awaited = self._awaited[bucket] = self._awaited.get(bucket, 0) - 1
-        if not awaited:
-            if self._sends_early:
-                self._send_buckets(only_full=True)
-            if len(self.arrivals) == self._expected_count:
-                self.on_last_gradient()
+        if not awaited and self._sends_early:
+            self._send_buckets(only_full=True)
+        if len(self.arrivals) >= self._expected_count:
+            self.on_last_gradient()
 
     def send_rest(self) -> None:
         self._send_buckets(only_full=False)

@@ -50,8 +50,7 @@ class Bucket:
             if transport.as_views:
                 self._lend()
             if transport.hook:
-                state, hook = transport.hook
-                self._work = hook(state, HookBucket(self.index, self._wire, self.parameters, is_last))
+                self._work = transport.hook.run(HookBucket(self.index, self._wire, self.parameters, is_last))
             else:
                 self._work = transport.group.allreduce([self._wire])
 
@@ -169,8 +168,9 @@ def average_sparse(parameter: torch.Tensor, sparse_dim: int, transport: Transpor
     elif not gradient.is_sparse or gradient.sparse_dim() != sparse_dim:
         gradient = (gradient.to_dense() if gradient.is_sparse else gradient).to_sparse(sparse_dim)
     if transport.hook:
-        state, hook = transport.hook
-        parameter.grad = _tensor_from(hook(state, HookBucket(index, gradient.detach(), [parameter], True)))
+        parameter.grad = _tensor_from(
+            transport.hook.run(HookBucket(index, gradient.detach().clone(), [parameter], True))
+        )
     else:
         gradient = gradient.detach() / transport.group.size()
         transport.group.allreduce([gradient]).wait()

@@ -63,6 +63,14 @@ class CommHook(NamedTuple):
     state: Any
     function: Callable[[Any, Any], Any]
 
+    def run(self, bucket: HookBucket) -> Any:
+        future = self.function(self.state, bucket)
+        if not hasattr(future, "wait"):
+            raise RuntimeError(
+                f"DDP communication hook's callback must return a torch.futures.Future object, but got {type(future)}"
+            )
+        return future
+
     @property
     def label(self) -> str:
         return f"{getattr(self.function, '__qualname__', '')} with a {type(self.state).__name__}"

@@ -385,7 +385,7 @@ class DynamicReducer:
             "backward%s planned buckets %s (%s), needed %s, and found %s late",
             *(
                 self.coordinator.step,
-                backward.plan.buckets,
+                list(backward.plan.buckets),
                 backward.plan.reason,
                 buckets,
                 members_of(vote.late_buckets),

@@ -74,14 +74,14 @@ def _excuse_this_rank(ddp: Any) -> None:
     """Other ranks may have the package on, and must not wait for this one."""
     if ddp not in _left_stock and torch_in(Releases("1.7")):
         _left_stock.add(ddp)
-        roll_call = RollCall(ddp.process_group, "off")
+        roll_call = RollCall(ddp.process_group, "patch_ddp", "off")
         with contextlib.suppress(RuntimeError):  # the rank that hosts the store may have finished
             roll_call.answer()
             roll_call.leave()
 
 
 def _meet(ddp: Any, version: str, is_strict: bool) -> Coordinator | None:
-    roll_call = RollCall(ddp.process_group, version)
+    roll_call = RollCall(ddp.process_group, "patch_ddp", version)
     roll_call.answer()
     is_complete, complaint = roll_call.attendance(_SECONDS_FOR_ALL_TO_CALL)
     if is_complete:

@@ -26,25 +26,27 @@ class PlanHistory:
         self._recent: deque[tuple[Hashable, Plan | None]] = deque(maxlen=_LONGEST_PERIOD)  # latest first
         self._runs = [0] * _LONGEST_PERIOD  # at p - 1: how many backwards in a row were like the one p before
         self._required = _SHORTEST_RUN
-        self.prediction: Plan | None = None
+        self._age: int | None = None  # of the backward that the next is expected to be like
+
+    @property
+    def prediction(self) -> Plan | None:
+        return None if self._age is None else self._recent[self._age][1]
 
     def record(self, key: Hashable, plan: Plan | None) -> None:
         """`plan` is what would have suited the backward that `key` stands for. None if the ranks differed in it."""
-        longest_before = max(self._runs)
-        was_foreseen = self.prediction is None or key == self._recent[self._runs.index(longest_before)][0]
-        if not was_foreseen:
+        if self._age is not None and key != self._recent[self._age][0]:
             # Be slower to trust a pattern that keeps breaking, such as five steps of a critic and then another kind.
-            self._required = _SHORTEST_RUN if longest_before > _LONGEST_RUN else min(4 * self._required, _LONGEST_RUN)
+            had_lasted = self._runs[self._age] > _LONGEST_RUN
+            self._required = _SHORTEST_RUN if had_lasted else min(4 * self._required, _LONGEST_RUN)
         for age, (earlier, _) in enumerate(self._recent):
             self._runs[age] = self._runs[age] + 1 if plan and key == earlier else 0
         self._recent.appendleft((key, plan))
-        longest = max(self._runs)
-        age = self._runs.index(longest)
-        self.prediction = self._recent[age][1] if longest >= max(self._required, age + 1) else None
+        trusted = [age for age, run in enumerate(self._runs) if run >= self._required and run > age]
+        self._age = max(trusted, key=self._runs.__getitem__, default=None)
 
     def clear(self) -> None:
         self._recent.clear()
-        self._runs, self.prediction = [0] * _LONGEST_PERIOD, None
+        self._runs, self._age = [0] * _LONGEST_PERIOD, None
 
 
 class GradientPredictor:

@@ -14,7 +14,14 @@ import torch.distributed as dist
 
 from ..control.coordinator import Coordinator
 from ..patching.wrapping import SharedWraps, Wraps
-from ..torch_versions import SINK_LEADING_ARGUMENTS, build_stock_reducer, listed_hooks, native_buckets, never_compiled
+from ..torch_versions import (
+    SINK_LEADING_ARGUMENTS,
+    build_stock_reducer,
+    is_in_distributed_autograd,
+    listed_hooks,
+    native_buckets,
+    never_compiled,
+)
 from .buckets import Transport
 from .comm_hooks import CommHook, HookBucket, SealedHook, follows_reducer, has_hook, known_hook, remember_hook
 from .construction import Construction, watching_wrappers
@@ -137,10 +144,11 @@ class ReducerShim:
         return False
 
     def prepare_for_backward(self, outputs: Any) -> None:
-        if self.reducer:
+        # Distributed autograd keeps gradients where only torch's reducer finds them.
+        if self.reducer and not is_in_distributed_autograd():
             self.last_forward = LastForward.ARMED
         else:
-            self.hand_back("").prepare_for_backward(outputs)
+            self.hand_back("it uses distributed autograd").prepare_for_backward(outputs)
 
     def __getattr__(self, name: str) -> Any:
         """Any other method of torch's reducer. Looking one up changes nothing, and nor does calling one that reads."""
@@ -188,7 +196,11 @@ class _LoggerShim:
         self._shim = shim
         self._data = SimpleNamespace(strs_map=dict(data.strs_map), ints_map=dict(data.ints_map))
 
-    set_runtime_stats_and_log = set_error_and_log = _nothing
+    set_runtime_stats_and_log = _nothing
+
+    def set_error_and_log(self, error: str) -> None:
+        self._data.strs_map["error"], self._data.ints_map["has_error"] = error, 1
+        self._data.ints_map.setdefault("iteration", 0)
 
     def _get_ddp_logging_data(self) -> Any:
         return self._data

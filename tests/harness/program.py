@@ -224,7 +224,10 @@ STOCK_ERRORS = {
     "unfinished reduction": "Expected to have finished reduction|has parameters that were not used",
     "None refused": "returning None in distributed training is not supported",
     "undefined gradient": "Encountered gradient which is undefined|Expected sparse gradient to be defined",
+    "in-place on a leaf": "a leaf Variable that requires grad is being used in an in-place operation",
+    "graph freed": "Trying to backward through the graph a second time",
     "mispaired collectives": r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match",
+    "out of step": "the ranks are out of step",
     "waits in vain": r"gloo/transport/tcp/\S+\] (Timed out|Connection closed|Read error)",
 }
 

@@ -378,6 +378,28 @@ class ThrownAwayGradients(Program):
         optimizers[0].step()
 
 
+class PlaceholderLossThenClipping(Program):
+    """Clipping shows whether the rank that sat the backward out had the average when it returned."""
+
+    ddp = FIND_UNUSED
+
+    def step(self, x, optimizers, run):
+        optimizers[0].zero_grad()
+        run.backward(no_loss() if (run.index, run.rank) == (2, 1) else self(x).pow(2).mean(), optimizers[0])
+        nn.utils.clip_grad_value_(self.parameters(), 0.01)
+        optimizers[0].step()
+
+
+class NoParameterReachedOnOneRank(Program):
+    """Every layer is dropped, so the backward looks like an inner loop's until the optimizer steps."""
+
+    ddp = FIND_UNUSED
+
+    def step(self, x, optimizers, run):
+        hidden = x.requires_grad_() if (run.index, run.rank) in ((1, 0), (3, 0)) else self(x)
+        descend(run, hidden.pow(2).mean(), optimizers[0])
+
+
 class IdleOptimizer(Gan):
     """From the second step on, one optimizer steps on gradients that are only zeroed."""
 
@@ -420,6 +442,56 @@ class GradientsAssignedByHand(Program):
             parameter.grad = gradient
         run.bare_backward(no_loss())
         optimizers[0].step()
+
+
+class ExpandedGradientsAssignedByHand(Program):
+    """Their elements share memory, and on rank 0 so do the two gradients."""
+
+    def step(self, x, optimizers, run):
+        pair = [self.stem[0].bias, self.stem[2].bias]
+        total = (pair[0] + pair[1]).sum() if run.rank == 0 else pair[0].sum() - pair[1].sum()
+        self.zero_grad()
+        for parameter, gradient in zip(pair, torch.autograd.grad((total + x.mean()) ** 2 / 100, pair)):
+            parameter.grad = gradient
+        run.bare_backward(no_loss())
+        optimizers[0].step()
+        for parameter in self.parameters():
+            parameter.grad = None
+
+
+class SwappedParameter(Program):
+    """As resizing an embedding does: the optimizer keeps its length."""
+
+    ddp = FIND_UNUSED
+
+    def optimizers(self):
+        return [torch.optim.SGD(self.parameters(), lr=0.05)]
+
+    def step(self, x, optimizers, run):
+        if run.index in (1, 3):
+            layer, held = self.head[2], optimizers[0].param_groups[0]["params"]
+            position = [each is layer.weight for each in held].index(True)
+            held[position] = layer.weight = nn.Parameter(torch.cat([layer.weight.data, layer.weight.data[:1] / 2]))
+        hidden = self.head[:2](self.middle(self.stem(x)))
+        descend(run, (hidden @ self.head[2].weight.t() + self.head[2].bias).pow(2).mean(), optimizers[0])
+
+
+class OnlyUnfrozenLayerTrains(Program):
+    """A second phase, whose backwards reach nothing that DDP was built with."""
+
+    ddp = FIND_UNUSED
+
+    def __init__(self):
+        super().__init__()
+        self.adapter = block().requires_grad_(False)
+
+    def optimizers(self):
+        return [sgd(self.stem, self.middle, self.head), sgd(self.adapter)]
+
+    def step(self, x, optimizers, run):
+        self.adapter.requires_grad_(run.index >= 2)
+        network, optimizer = (self.adapter, optimizers[1]) if run.index >= 2 else (self, optimizers[0])
+        descend(run, network(x).pow(2).mean(), optimizer)
 
 
 class AddedParameter(Program):
@@ -478,6 +550,19 @@ class Sac(Gan):
     def step(self, x, optimizers, run):
         self.update(run, (run.model(x, False) - 1).pow(2).mean(), optimizers[1])
         self.update(run, -run.model(x, True).mean(), optimizers[0])
+
+
+class TwoOutputsTwoBackwards(Program):
+    plain, ddp = True, FIND_UNUSED
+
+    def forward(self, x):
+        return self.stem(x), self.head(self.middle(x))
+
+    def step(self, x, optimizers, run):
+        optimizers[0].zero_grad()
+        for output in run.model(x):
+            run.backward(output.pow(2).mean())
+        optimizers[0].step()
 
 
 class PlainWithEverythingHidden(Program):

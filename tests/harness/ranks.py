@@ -22,6 +22,9 @@ import torch.distributed as dist
 
 from lightning_ddp_patches import _startup, undo
 
+# Newer torch imports much at an optimizer's first step. Do that once, and not in every rank.
+torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+
 LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "MASTER_ADDR": "127.0.0.1",

@@ -35,25 +35,35 @@ def strategy_of(trainer):
     return trainer.training_type_plugin if LIGHTNING >= (1, 2) else trainer.accelerator_backend
 
 
-def rank_trainer(manual=False, ddp=None, strategy=None, package=pl, **arguments):
-    """A Trainer for a process that has already joined its group, as under torchrun."""
+def running_ranks(ddp=None, strategy=None, package=pl):
+    """Trainer arguments for a process that has already joined its group, as under torchrun."""
     rank, count = str(dist.get_rank()), dist.get_world_size()
     os.environ.update(RANK=rank, LOCAL_RANK=rank, GROUP_RANK="0", MASTER_PORT="0", TORCHELASTIC_RUN_ID="test")
     os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), PL_IN_DDP_SUBPROCESS="1")
+    package.utilities.rank_zero_only.rank = dist.get_rank()
+    if LIGHTNING < (1, 0, 4):  # which always looks for unused parameters
+        return dict(distributed_backend="ddp_cpu", num_processes=count)
     strategy, ddp = strategy or strategy_class(package), ddp or {}
+    if LIGHTNING >= (1, 6):
+        return dict(accelerator="cpu", devices=count, strategy=strategy(**ddp))
+    if LIGHTNING >= (1, 5):
+        return dict(accelerator="cpu", num_processes=count, strategy=strategy(**ddp))
+    if LIGHTNING >= (1, 2):
+        return dict(
+            accelerator="ddp_cpu", num_processes=count, plugins=[strategy([torch.device("cpu")] * count, **ddp)]
+        )
+    return dict(
+        accelerator="ddp_cpu", num_processes=count, plugins=[strategy(**(ddp if LIGHTNING >= (1, 0, 6) else {}))]
+    )
+
+
+def rank_trainer(manual=False, ddp=None, strategy=None, package=pl, **arguments):
+    """With everything switched off that a test of gradients does not need."""
     arguments = {"max_epochs": 1, "num_sanity_val_steps": 0, **quiet(), **arguments}
     arguments["use_distributed_sampler" if LIGHTNING >= (2, 0) else "replace_sampler_ddp"] = False
-    if LIGHTNING >= (1, 6):
-        arguments.update(accelerator="cpu", devices=count, strategy=strategy(**ddp))
-    elif LIGHTNING >= (1, 5):
-        arguments.update(accelerator="cpu", num_processes=count, strategy=strategy(**ddp))
-    elif LIGHTNING >= (1, 2):
-        plugin = strategy([torch.device("cpu")] * count, **ddp)
-        arguments.update(accelerator="ddp_cpu", num_processes=count, plugins=[plugin])
-    else:
-        arguments.update(accelerator="ddp_cpu", num_processes=count, plugins=[strategy(**ddp)])
+    if LIGHTNING < (1, 2):
         arguments.update(automatic_optimization=not manual)
-    return package.Trainer(**arguments)
+    return package.Trainer(**arguments, **running_ranks(ddp, strategy, package))
 
 
 def make_manual(module):

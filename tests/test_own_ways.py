@@ -1,0 +1,170 @@
+"""Ranks that go their own ways within what stock allows. Each job ends on stock's bits, with no word from us."""
+
+import contextlib
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import programs
+from harness.program import (
+    WIDTH,
+    Program,
+    assert_as_on_stock,
+    batch,
+    block,
+    build,
+    fit,
+    module_for,
+    sgd,
+    train,
+    weights,
+)
+from harness.releases import LIGHTNING, TORCH
+from torch import nn
+
+no_collective_each_step = pytest.mark.skipif(LIGHTNING >= (2, 5, 2), reason="stock broadcasts in every step")
+
+
+@no_collective_each_step
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_each_rank_fills_a_token_budget_of_its_own(accumulates):
+    class Budget(Program):
+        steps = 100
+
+        def step(self, x, optimizers, run):
+            is_full = (run.index + 1) % (2 + run.rank) == 0
+            if is_full or accumulates:
+                with contextlib.nullcontext() if is_full else run.no_sync():
+                    run.backward(self(x).pow(2).mean(), optimizers[0])
+            if is_full:
+                optimizers[0].step()
+                optimizers[0].zero_grad()
+
+    assert_as_on_stock(lambda: weights(fit(Budget, max_steps=7)))
+
+
+@pytest.mark.skipif(TORCH < (1, 8), reason="inputs= came in torch 1.8")
+@pytest.mark.parametrize("by_freezing", [False, True])
+@pytest.mark.parametrize("turns", [(2, 3), (0, 2)])
+def test_an_inner_loop_on_a_latent(turns, by_freezing):
+    class Inverts(Program):
+        steps, ddp = 7, programs.STRICT
+
+        def step(self, x, optimizers, run):
+            latent = x.clone().requires_grad_()
+            self.requires_grad_(not by_freezing)
+            for _ in range(turns[run.rank]):
+                run.backward(self(latent).pow(2).mean(), optimizers[0], **({} if by_freezing else {"inputs": [latent]}))
+                latent.data, latent.grad = latent.data - latent.grad, None
+            self.requires_grad_(True)
+            programs.descend(run, self(latent.detach()).pow(2).mean(), optimizers[0])
+
+    assert_as_on_stock(lambda: weights(train(Inverts)))
+
+
+def test_loaders_of_different_lengths_under_max_steps():
+    def run():
+        module = module_for(build(programs.Healthy))
+        module.program.steps = 5 + dist.get_rank()
+        return weights(fit(None, module, max_steps=20, max_epochs=100))
+
+    ranks = assert_as_on_stock(run, may_warn=True)
+    assert [len(rank.said("lightning_ddp_patches")) for rank in ranks] == [0, 1]
+
+
+@pytest.mark.skipif(not (1, 5) <= LIGHTNING < (2, 5), reason="stock has collectives of its own at an epoch's end")
+def test_streams_may_end_their_epochs_apart():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(2 + dist.get_rank()))
+
+    def streamed():
+        module = module_for(build(programs.Healthy))
+        type(module).train_dataloader = lambda self: torch.utils.data.DataLoader(Stream())
+        return weights(fit(None, module, max_steps=6, max_epochs=9))
+
+    assert_as_on_stock(streamed)
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_probe_that_rank_zero_trains_asks_the_others_only_once(is_hidden, monkeypatch):
+    """Hidden from DDP by being frozen at the wrap, it may even go through `manual_backward`."""
+    from lightning_ddp_patches.control.coordinator import Coordinator
+
+    questions, ask = [], Coordinator.ask
+    monkeypatch.setattr(
+        Coordinator, "ask", lambda self, what, *a, **k: questions.append(what) or ask(self, what, *a, **k)
+    )
+
+    class Probed(Program):
+        steps, ddp = 8, programs.FIND_UNUSED
+
+        def __init__(self):
+            super().__init__()
+            self.probe = nn.Linear(WIDTH, 1).requires_grad_(not is_hidden)
+
+        def optimizers(self):
+            return [sgd(self.stem, self.middle, self.head), sgd(self.probe)]
+
+        def step(self, x, optimizers, run):
+            programs.descend(run, self(x).pow(2).mean(), optimizers[0])
+            if run.rank == 0:
+                self.probe.requires_grad_(True).zero_grad()
+                (run.backward if is_hidden else run.bare_backward)(self.probe(x).pow(2).mean(), optimizers[1])
+                optimizers[1].optimizer.step()
+            dist.all_reduce(torch.ones(1))  # rank 1 waits here while rank 0 asks
+
+    def run():
+        trained = weights(train(Probed))
+        assert sum(each.name not in ("CHECK", "END") for each in questions) <= 2
+        return {name: each for name, each in trained.items() if dist.get_rank() == 0 or "probe" not in name}
+
+    assert_as_on_stock(run, may_warn=True)  # the guard sees that the probes differ
+
+
+def test_gradients_that_the_user_averages_are_not_averaged_again():
+    class ByHand(Program):
+        ranks = 3  # where a second average would change last bits
+
+        def step(self, x, optimizers, run):
+            optimizers[0].zero_grad()
+            self(x).pow(2).mean().backward()
+            for parameter in self.parameters():
+                dist.all_reduce(parameter.grad.div_(3))
+            optimizers[0].step()
+
+    assert_as_on_stock(lambda: weights(train(ByHand)), 3)
+
+
+def test_all_ranks_skip_a_batch_and_one_of_them_late():
+    class Late(programs.Healthy):
+        def loss(self, x, run):
+            time.sleep(3 * ((run.index, run.rank) == (2, 1)))
+            return None if run.index == 2 else super().loss(x, run)
+
+    def run():
+        module, backwards = module_for(build(Late)), []
+        type(module).on_after_backward = lambda self: backwards.append(1)
+        return weights(fit(None, module)), len(backwards)
+
+    if LIGHTNING >= (2, 3):
+        pytest.skip("stock refuses None")
+    assert assert_as_on_stock(run)[0].value[1] == Late.steps - 1
+
+
+def test_another_thread_trains_a_model_of_its_own_meanwhile():
+    class Beside(programs.Ppo):
+        steps, ddp = 8, programs.STRICT
+
+        def prepare(self, wrapper):
+            def side_backward(_):
+                thread = threading.Thread(target=lambda: block()(batch(0)).sum().backward())
+                thread.start()
+                thread.join()
+
+            if dist.get_rank() == 0:
+                self.middle[0].weight.register_hook(side_backward)
+
+    assert_as_on_stock(lambda: weights(train(Beside)))
