@@ -9,6 +9,7 @@ import torch.distributed as dist
 from harness import programs
 from harness.program import WIDTH, assert_as_on_stock, assert_right, batch, block, build, fit, module_for, weights
 from harness.ranks import launch
+from harness.releases import TORCH
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -143,4 +144,5 @@ class Replacing(programs.Program):
 
 def test_replaced_parameters_are_averaged_and_the_old_ones_freed():
     assert_right(Replacing)
-    assert [rank.value for rank in launch(lambda: fit(Replacing).program.alive)] == [1, 1]
+    alive = 2 if TORCH >= (2, 0) else 1  # there the wrapper itself holds the teacher
+    assert [rank.value for rank in launch(lambda: fit(Replacing).program.alive)] == [alive] * 2

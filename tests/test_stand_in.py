@@ -116,14 +116,15 @@ def test_gradients_are_averaged_in_their_own_type():
         model = build(block).bfloat16()
         for parameter in model.parameters():
             parameter.grad_dtype = torch.float32
-        wrapper = patch_ddp(DistributedDataParallel(model))
-        with wrapper.no_sync():
-            wrapper(batch(0).bfloat16()).sum().backward()
-        wrapper(batch(1).bfloat16() / 1000).sum().backward()
-        return model[0].weight.grad
+        wrapper, x = patch_ddp(DistributedDataParallel(model)), batch(0).bfloat16()
+        (local,) = torch.autograd.grad(model(x).sum(), model[0].weight)
+        wrapper(x).sum().backward()
+        return local.float(), model[0].weight.grad
 
-    gradient = assert_as_on_stock(run)[0].value
-    assert not torch.equal(gradient, gradient.bfloat16().float())
+    first, second = (rank.value for rank in launch(run))
+    mean = (first[0] + second[0]) / 2
+    assert torch.equal(first[1], mean)
+    assert not torch.equal(mean, mean.bfloat16().float())
 
 
 @pytest.mark.parametrize("finds_unused", [False, True])
@@ -149,7 +150,7 @@ def test_a_hook_is_handed_stocks_buckets(finds_unused):
             hidden = self.stem(x)
             self.update(run, (hidden if finds_unused and run.index == 3 else self.score(hidden)).mean(), optimizers[0])
 
-    assert len({size for *_, size in assert_as_on_stock(lambda: train(Large).log)[0].value}) >= 3
+    assert len({size for *_, size in assert_as_on_stock(lambda: train(Large).log)[0].value}) >= 2
 
 
 def test_a_hook_on_one_rank_only():

@@ -28,12 +28,17 @@ def ranges_of_later_steps(program):
 
 
 @pytest.mark.parametrize(
-    ("program", "backwards"), [(programs.Healthy, 1), (programs.SharedCheckpoint, 1), (programs.Gan, 2)]
+    ("program", "backwards"), [(programs.Healthy, 1), (programs.Checkpointed, 1), (programs.Gan, 2)]
 )
 def test_a_steady_backward_has_one_vote_and_no_walk(program, backwards):
-    seen = ranges_of_later_steps(program)
+    seen = ranges_of_later_steps(type("Strict", (program,), {"ddp": programs.STRICT}))
     assert seen.keys() == {"start_sync", "end_vote", "wait_for_bucket", "copy_back"}
     assert seen["end_vote"] == backwards
+
+
+def test_where_stock_walks_the_graph_so_do_we():
+    seen = ranges_of_later_steps(programs.SharedCheckpoint)
+    assert [seen.get(name) for name in ("walk_graph", "start_vote", "end_vote")] == [1, None, 1]
 
 
 def test_one_with_collectives_of_its_own_keeps_the_early_vote():

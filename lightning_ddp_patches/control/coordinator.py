@@ -68,10 +68,12 @@ class Coordinator:
         self.step = step or self.step
         self.epoch_length = self.epoch_length if epoch_length is None else epoch_length
 
-    def vote(self, operation: Operation, *words: int, while_waiting: Callable[[], None] | None = None) -> Result:
+    def vote(
+        self, operation: Operation, *words: int, sits_out: bool = False, while_waiting: Callable[[], None] | None = None
+    ) -> Result:
         """Wait for every rank to come to this operation. Raises if one provably never will."""
         with self._binding(operation, while_waiting) as waiting:
-            return self._meet(operation, words, waiting)
+            return self._meet(operation, words, waiting, sits_out)
 
     def barrier(self) -> None:
         self.vote(Operation.EXCHANGE)
@@ -116,8 +118,10 @@ class Coordinator:
                 gives_up = suspicions >= _ROUNDS_TO_GIVE_UP or time.monotonic() - began > patience
         return Reply(None, {})
 
-    def _meet(self, operation: Operation, words: Sequence[int], waiting: Callable[[], None]) -> Result:
-        mine, suspicions = self._standing(operation), 0
+    def _meet(
+        self, operation: Operation, words: Sequence[int], waiting: Callable[[], None], sits_out: bool = False
+    ) -> Result:
+        mine, suspicions = self._standing(operation, sits_out=sits_out), 0
         while True:
             result, row = self._round(mine, words, waiting)
             if result:

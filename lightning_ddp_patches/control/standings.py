@@ -49,6 +49,8 @@ class Standing(NamedTuple):
     # Since the last vote at which all ranks met:
     progress: int = 0  # batches begun and ended, and optimizer steps
     collectives: int = 0
+    # Of a rank in a backward:
+    sits_out: bool = False  # it has no loss, and only stands by for the others' gradients
     # Of a rank that asks:
     gives_up: bool = False
     # Of a rank that is elsewhere:

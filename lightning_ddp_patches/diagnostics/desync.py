@@ -1,15 +1,12 @@
-"""Ranks that are out of step. A sound job can look so, and only a rank that ends training alone is proof."""
+"""Ranks that seem out of step. A sound job can look so, so these are warnings. The proof is left to the votes."""
 
 from __future__ import annotations
 
 from ..control.bits import is_unanimous, members_of
-from ..control.standings import Operation
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
 from ..patching.messages import ranks_in_words, warn
 from ..reducer.dynamic_reducer import Averaged
-
-SECONDS_AT_THE_END = 30.0  # that a rank waits for slower ones, where stock might not
 
 
 class DesyncDetector(FitListener):
@@ -56,11 +53,6 @@ class DesyncDetector(FitListener):
                 f"{coordinator.step.epoch} does not exist on every rank. Unless max_steps ends the fit on all ranks "
                 "together, give each the same number of batches, with a DistributedSampler or limit_train_batches."
             )
-
-    @override
-    def on_train_end(self) -> None:
-        if self._fit.driver:
-            self._fit.coordinator.ask(Operation.END, patience=SECONDS_AT_THE_END)
 
     def _report_steps(self) -> None:
         """One backward has met another of a different step, and with other parameters."""

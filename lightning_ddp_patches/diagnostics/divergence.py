@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..control.bits import both_ways, is_unanimous, members_of
 from ..control.coordinator import merge_masks
@@ -15,18 +15,21 @@ from ..patching.messages import complain, first_few, ranks_in_words
 from ..reducer.checksum import checksum
 from ..reducer.comm_hooks import hook_label
 from ..reducer.parameters import ignored_by, is_in_shared_memory, is_ordinary, parameters_of, unignored_parameters
-from .desync import SECONDS_AT_THE_END
 
 _FIRST_STEPS = 3
 _GROWTH = 4
 _LONGEST_INTERVAL = 5000
-_SECONDS_IN_TRAINING = 2.0  # that a rank waits for slower ones before it lets a check go
 # Methods under which ranks hold different weights between steps, on purpose.
 _DIFFER_BY_DESIGN = ("localsgd", "hook_with_zero")
 
 
 def next_check(step: int) -> int:
     return step + 1 if step < _FIRST_STEPS else min(step * _GROWTH, step + _LONGEST_INTERVAL)
+
+
+class _Finding(NamedTuple):
+    when: str
+    message: str
 
 
 class DivergenceCheck(FitListener):
@@ -36,6 +39,7 @@ class DivergenceCheck(FitListener):
         self._is_on = True
         self._steps, self._due = 0, 1
         self._trained: set[str] = set()  # names of parameters that were ever trained
+        self._suspected: _Finding | None = None  # at the last batch's end
         self._stepped = False  # in this batch
         self._synchronised = False  # since the last manual optimizer step
         self._last_backward_was_local = False
@@ -64,45 +68,59 @@ class DivergenceCheck(FitListener):
         self._steps += stepped
         if stepped and self._steps >= self._due:
             self._due = self._steps + 1 if self._fit.mode == "audit" else next_check(self._steps)
-            patience = SECONDS_AT_THE_END if self._raises else _SECONDS_IN_TRAINING
-            self._check(f"after step {self._steps} of this fit", self._steps, patience)
+            self._suspected = self._check(self._when("after"), self._steps)
+
+    @override
+    def on_batch_start(self, index: int) -> None:
+        # The user's own hooks come after ours, and may have brought the ranks together again.
+        if self._suspected:
+            self._report(self._check(self._suspected.when, self._steps))
 
     @override
     def on_train_end(self) -> None:
-        if self._steps or not self._last_backward_was_local:
-            self._check(f"at the end of training, after step {self._steps} of this fit", 0, SECONDS_AT_THE_END)
+        if self._fit.has_ended_together and (self._steps or not self._last_backward_was_local):
+            when = self._suspected.when if self._suspected else self._when("at the end of training, after")
+            self._report(self._check(when, 0))
 
-    def _check(self, when: str, subject: int, patience: float) -> None:
+    def _when(self, lead: str) -> str:
+        return f"{lead} step {self._steps} of this fit (global_step {self._fit.trainer.global_step})"
+
+    def _report(self, finding: _Finding | None) -> None:
+        self._suspected = None
+        if finding:
+            self._is_on = False
+            if self._raises or self._fit.coordinator.rank == 0:
+                complain(finding.message, fatal=self._raises)
+
+    def _check(self, when: str, subject: int) -> _Finding | None:
         fit, coordinator = self._fit, self._fit.coordinator
         if not self._is_on or fit.wrapper is None or coordinator.size == 1:
-            return
+            return None
         methods = " ".join([hook_label(fit.wrapper), *map(lineage, fit.optimizers())]).lower()
         if any(mark in methods for mark in _DIFFER_BY_DESIGN):
             self._is_on = False
-            return
+            return None
         trained = self._trained_parameters()
         # A spawned rank other than the first, that still has the memory it was handed.
         is_spawned = fit.trainer.local_rank > 0 and multiprocessing.current_process().name != "MainProcess"
         shares_memory = is_spawned and any(map(is_in_shared_memory, trained.values()))
         sums = [(name, checksum(parameter)) for name, parameter in trained.items()]
         digest = both_ways(zlib.crc32(repr(sums).encode()))
-        result = coordinator.ask(Operation.CHECK, shares_memory, digest, subject=subject, patience=patience).result
+        result = coordinator.ask(Operation.CHECK, shares_memory, digest, subject=subject, patience=fit.patience).result
         if not result:
-            return
-        when += f" (global_step {fit.trainer.global_step})"
-        finding = None
+            return None
         if result.words[0]:
-            finding = (
+            return _Finding(
+                when,
                 f"the ranks share their parameter memory {when}, so each update lands once for each rank: "
-                f"{first_few(list(trained))}. The spawn_memory patch repairs this."
+                f"{first_few(list(trained))}. The spawn_memory patch repairs this.",
             )
-        elif not is_unanimous(result.words[1]):
-            holders = coordinator.exchange(dict.fromkeys(sums, 1 << coordinator.rank), merge_masks)
-            finding = describe_divergence(holders, when)
-        if finding:
-            self._is_on = False
-            if self._raises or coordinator.rank == 0:
-                complain(finding, fatal=self._raises)
+        if is_unanimous(result.words[1]):
+            return None
+        message = describe_divergence(
+            coordinator.exchange(dict.fromkeys(sums, 1 << coordinator.rank), merge_masks), when
+        )
+        return _Finding(when, message) if message else None
 
     def _trained_parameters(self) -> dict[str, Any]:
         wrapper, ignored = self._fit.wrapper, ignored_by(self._fit.wrapper)

@@ -12,8 +12,8 @@ from ..fit.listener import FitListener, override
 from ..reducer.checksum import checksum
 from ..reducer.dynamic_reducer import Averaged
 from ..reducer.parameters import accumulator_of, can_have_gradient, parameters_of
-from .desync import SECONDS_AT_THE_END
 
+_SECONDS_FOR_OTHER_CALLBACKS = 30.0
 _SUBJECT = 1 << 40  # tells this question from the guard's, whose subject is a step
 
 
@@ -55,7 +55,7 @@ class ParameterCounts(FitListener):
         everyone = None
         if self._fit and not self._fit.is_interrupted:
             coordinator = self._fit.coordinator
-            if coordinator.ask(Operation.CHECK, subject=_SUBJECT, patience=SECONDS_AT_THE_END).result:
+            if coordinator.ask(Operation.CHECK, subject=_SUBJECT, patience=_SECONDS_FOR_OTHER_CALLBACKS).result:
                 everyone = coordinator.exchange(mine, _merge)
         owners: dict[int, list[str]] = {}
         for number, optimizer in enumerate(map(unwrap_optimizer, self._trainer.optimizers)):

@@ -49,7 +49,7 @@ class UnusedParameters(FitListener):
         if not self._watched or not driver or not driver.reducer.ever_averaged:
             return
         reducer, watched, self._watched = driver.reducer, self._watched, 0
-        slots = members_of(watched & ~reducer.ever_averaged & ~mask_of(reducer.pending()))
+        slots = members_of(watched & ~reducer.ever_averaged & ~mask_of(reducer.local.slots()))
         unused = {id(reducer.index.parameters[slot]) for slot in slots}
         named = self._fit.module.named_parameters()
         names = [name for name, each in named if id(each) in unused and each.requires_grad and each.grad is None]

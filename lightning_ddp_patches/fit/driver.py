@@ -35,7 +35,7 @@ class LightningDriver(Driver):
         super().start()
         fit = self._fit
         if STOCK_POSTPONES_LOCAL_GRADIENTS:
-            self.reducer.postpones = self._is_toggled_off
+            self.reducer.local.postpones = self._is_toggled_off
         fit.wrap(fit.seams.training_step, self._training_step, self._wraps)
         # The outer one covers a strategy that goes around its precision plugin.
         for backward in {fit.seams.backward, fit.seams.inner_backward}:
@@ -44,7 +44,7 @@ class LightningDriver(Driver):
 
     @override
     def stop(self) -> None:
-        self._fit.driver = self.reducer.postpones = None
+        self._fit.driver = self.reducer.local.postpones = None
         self._wraps.undo()
         super().stop()
 
@@ -114,7 +114,7 @@ class LightningDriver(Driver):
 
     def _flush_for_hook(self) -> None:
         # A hook that ran no backward may have left it for later, when stock would still average it.
-        last_forward = LastForward.NONE if self.reducer.pending() else self._shim.last_forward
+        last_forward = LastForward.NONE if self.reducer.local.slots() else self._shim.last_forward
         self.flush()
         self._shim.last_forward = last_forward
 

@@ -40,6 +40,9 @@ class Fit:
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
         self.driver: Driver | None = None  # while our reducer is installed
+        self.has_ended_together = False
+        # The seconds that a rank waits for slower ones where stock would not, before it lets a question go.
+        self.patience = 3.0 if mode == "on" else 30.0
         self.cleanup = contextlib.ExitStack()
         self.wraps = Wraps()
         self._ambient_exception = sys.exc_info()[0]  # `fit` may itself run in an `except` block

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import Any, Callable, Sequence
 
+from ..patching.overriding import override as override
 from ..reducer.backward_pass import Claim
 from ..reducer.dynamic_reducer import Averaged, DynamicReducer
-
-if TYPE_CHECKING:
-    from typing_extensions import override as override
-else:
-
-    def override(method):
-        return method
 
 
 class FitListener:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable
 
-from ..control.standings import StepId
+from ..control.standings import Operation, StepId
 from ..patching.wrapping import Wraps
 from ..torch_versions import grad_scaler_class, never_compiled
 from .fit import Fit, identity, running_fits, unwrap_optimizer
@@ -52,6 +52,12 @@ class StepTracker(FitListener):
     def on_batch_end(self) -> None:
         coordinator = self._fit.coordinator
         coordinator.advance(StepId(*coordinator.step[:2], has_ended=True))
+
+    @override
+    def on_train_end(self) -> None:
+        """A rank that still waits in a backward learns here that it waits in vain."""
+        fit = self._fit
+        fit.has_ended_together = bool(fit.coordinator.ask(Operation.END, patience=fit.patience).result)
 
 
 class BackwardObserver(FitListener):

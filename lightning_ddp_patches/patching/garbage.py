@@ -8,7 +8,8 @@ from typing import Iterator
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
     was_collecting = gc.isenabled()
-    gc.disable()
+    if was_collecting:  # otherwise another thread may have paused it, and be about to resume it
+        gc.disable()
     try:
         yield
     finally:

@@ -11,9 +11,12 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 
+from ..control.bits import mask_of
 from ..control.coordinator import Coordinator
+from ..control.standings import Operation
 from ..patching.messages import first_few, warn
 from .checksum import checksum
+from .graph import Graph
 from .parameter_index import ParameterIndex
 from .parameters import can_have_gradient, ignored_by, parameters_of, unignored_parameters
 from .tracing import log
@@ -28,22 +31,29 @@ class _Outsider(NamedTuple):
     attribute: str
     had_gradient: bool  # from before we looked
 
-    def with_new_gradient(self) -> torch.Tensor | None:
-        owner = self.owner()
-        parameter = None if owner is None else owner._parameters.get(self.attribute)
-        if parameter is None or parameter.grad is None or (self.had_gradient and not parameter.requires_grad):
+    def parameter(self) -> torch.Tensor | None:
+        try:
+            return self.owner()._parameters[self.attribute]  # type: ignore[union-attr]
+        except (AttributeError, KeyError):  # the module is gone, or the parameter
             return None
-        return parameter
 
 
 class Changes(NamedTuple):
-    admitted: list[torch.Tensor]
-    dropped: list[int]
+    """Masks of slots."""
+
+    dropped: int
+    dense: int  # admitted, with a gradient of this kind on some rank
+    sparse: int
 
 
 class Admission:
     def __init__(
-        self, ddp: Any, index: ParameterIndex, original_names: frozenset[str], optimizers: Callable[[], Sequence[Any]]
+        self,
+        ddp: Any,
+        index: ParameterIndex,
+        original_names: frozenset[str],
+        optimizers: Callable[[], Sequence[Any]],
+        is_open: bool,
     ) -> None:
         self._module, self._ignored = weakref.proxy(ddp.module), ignored_by(ddp)  # a module may hold its wrapper
         self._index, self._original_names, self._optimizers = index, original_names, optimizers
@@ -51,33 +61,46 @@ class Admission:
         self._outsiders: dict[str, _Outsider] = {}
         self._kept_local: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._abandoned: set[int] = set()
-        self._optimized = self._optimized_now()
-        self._has_warned = False
-        self._survey()
+        self._optimized: list[int] = []  # ids
+        self._is_open, self._has_warned = is_open, False
+        if is_open:
+            self._survey()
 
     def applicants(self) -> dict[str, torch.Tensor]:
         """The outsiders that have a gradient on this rank."""
-        optimized = self._optimized_now()
-        if optimized != self._optimized:
-            self._optimized = optimized
-            self._survey()
-        found = zip(self._outsiders, map(_Outsider.with_new_gradient, self._outsiders.values()))
-        return {name: each for name, each in found if each is not None and self._is_eligible(each)}
+        return {
+            name: each
+            for name, each in self._find_outsiders().items()
+            if each.grad is not None
+            and (each.requires_grad or not self._outsiders[name].had_gradient)
+            and self._is_eligible(each)
+        }
+
+    def trainable_among(self, parameters: Sequence[torch.Tensor]) -> list[str]:
+        """The names of those that would apply if they had a gradient."""
+        wanted = {id(each) for each in parameters if each.requires_grad}
+        return [name for name, each in self._find_outsiders().items() if id(each) in wanted and self._is_eligible(each)]
 
     def has_business(self) -> bool:
         return bool(self.applicants() or self._abandoned)
 
-    def shares_an_optimizer(self, applicants: Sequence[torch.Tensor]) -> bool:
-        """With a parameter that is averaged, so that no rank can be training them alone."""
-        wanted = set(map(id, applicants))
-        held = map(parameters_of, self._optimizers())
-        return any(self._index.slots(each) and not wanted.isdisjoint(map(id, each)) for each in held)
-
-    def keep_local(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._kept_local.update({id(each): each for each in parameters})
+    def is_trained_everywhere(self, graph: Graph, coordinator: Coordinator) -> bool:
+        """For a backward that reached only outsiders: all ranks have unfrozen a layer, or this one trains a probe."""
+        applicants = list(self.applicants().values())
+        if not applicants or not graph.may_reach(applicants):
+            return False
+        # No rank can step an optimizer alone that also holds an averaged parameter.
+        wanted, held = set(map(id, applicants)), map(parameters_of, self._optimizers())
+        if any(self._index.slots(each) and not wanted.isdisjoint(map(id, each)) for each in held):
+            return True
+        result, row = coordinator.ask(Operation.NEW_PARAMETERS)
+        if result or any(each.sits_out for each in row):
+            return True
+        self._keep_local(applicants)
+        return False
 
     def agree(self, coordinator: Coordinator) -> Changes:
-        """Two exchanges: what some rank asks for, and what every rank holds under those names."""
+        """Exchanges what some rank asks for, and what every rank holds under those names. Then changes the index."""
         mine = ({name: self._family(name) for name in self.applicants()}, self._abandoned)
         families, dropped = coordinator.exchange(mine, lambda a, b: ({**a[0], **b[0]}, a[1] & b[1]))
         self._abandoned = set()
@@ -88,7 +111,7 @@ class Admission:
         # A shard's bias may well be zero on every rank. It is the weight beside it that tells.
         refused = {family for name, family in families.items() if common.get(name, _DIFFERS) == _DIFFERS}
         admitted = sorted(name for name in held if families[name] not in refused)
-        self.keep_local([each for name, each in held.items() if families[name] in refused])
+        self._keep_local([each for name, each in held.items() if families[name] in refused])
         for name in admitted:
             self._outsiders.pop(name, None)
         log.debug("admitted %s, kept local %s, dropped slots %s", admitted, sorted(refused), sorted(dropped))
@@ -99,9 +122,27 @@ class Admission:
                 f"these parameters began to train after DDP was built, and differ between the ranks, so they stay "
                 f"local as on stock: {first_few(differing)}. To have them averaged, create them with equal values."
             )
-        return Changes([held[name] for name in admitted], sorted(dropped))
+        self._index.remove(sorted(dropped))
+        slots = self._index.add(held[name] for name in admitted)
+        sparse = mask_of(self._index.with_sparse_gradient(slots))
+        gradients = coordinator.vote(Operation.EXCHANGE, mask_of(self._index.with_gradient(slots)) & ~sparse, sparse)
+        return Changes(mask_of(dropped), *gradients.words)
+
+    def _keep_local(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._kept_local.update({id(each): each for each in parameters})
+
+    def _find_outsiders(self) -> dict[str, torch.Tensor]:
+        if not self._is_open:
+            return {}
+        found = {name: each.parameter() for name, each in self._outsiders.items()}
+        # One that is gone may have been renamed, as pruning does.
+        if self._optimized_now() != self._optimized or any(each is None for each in found.values()):
+            self._survey()
+            found = {name: each.parameter() for name, each in self._outsiders.items()}
+        return {name: each for name, each in found.items() if each is not None}
 
     def _survey(self) -> None:
+        self._optimized = self._optimized_now()
         named = dict(unignored_parameters(self._module, self._ignored))
         modules, optimized = dict(self._module.named_modules()), set(self._optimized)
         self._outsiders = {

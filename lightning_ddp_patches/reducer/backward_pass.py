@@ -31,7 +31,9 @@ class Claim(enum.Enum):
 
 
 class BackwardPass:
-    def __init__(self, graph: Graph, claim: Claim, layout: Layout, send: Callable[[Bucket, bool], None]) -> None:
+    def __init__(
+        self, graph: Graph, claim: Claim, has_company: bool, layout: Layout, send: Callable[[Bucket, bool], None]
+    ) -> None:
         """`send` gets a bucket, and whether it is the last."""
         self.state = State.TENTATIVE
         self.graph, self.claim = graph, claim
@@ -42,7 +44,8 @@ class BackwardPass:
         self.arrivals: list[int] = []
         self.sent: list[Bucket] = []
         self.is_retry = False
-        self.has_company = False  # it reaches another wrapper, whose buckets are foreign collectives too
+        self.sits_out = False  # its loss is a placeholder
+        self.has_company = has_company  # it reaches another wrapper, whose buckets are foreign collectives too
         self.had_collectives = False  # other than its buckets
         self.own_collectives = 0  # the group's count, had backward issued none
         self.on_last_gradient: Callable[[], None] = _nothing  # and at each that comes after what seemed the last
@@ -50,7 +53,11 @@ class BackwardPass:
         self._awaited: dict[Bucket | None, int] = {}  # gradients still to come. None stands for no bucket
         self._awaited_when_sent: list[int] = []
         self._expected_count = 0
-        self._sends_early = False
+        self._sends_early = self._has_reentered = False
+
+    @property
+    def is_as_foreseen(self) -> bool:
+        return bool(self.plan and self.plan.is_steady and self.arrivals == self.plan.expected)
 
     def follow(self, plan: Plan) -> None:
         self.plan, self._sends_early = plan, plan.expected is not None
@@ -59,12 +66,15 @@ class BackwardPass:
 
     def resume(self, suspended: BackwardPass) -> None:
         """Its buckets have left already, with gradients that no longer count."""
-        self.plan, self.sent, self.is_retry = suspended.plan, suspended.sent, True
+        self.plan, self.sent, self.is_retry = suspended.plan, suspended.sent, bool(suspended.sent)
 
     def hold_buckets(self) -> None:
         self._sends_early = False
 
     def note_reentry(self) -> None:
+        self._has_reentered = True
+        for bucket in self.sent:
+            bucket.guard_views()
         # What a nested backward touches can differ between ranks whose graphs look the same.
         if self.plan and self.plan.is_among_collectives:
             self.hold_buckets()
@@ -77,6 +87,12 @@ class BackwardPass:
             self._send_buckets(only_full=True)
         if len(self.arrivals) >= self._expected_count:
             self.on_last_gradient()
+
+    def add_unseen_gradients(self, slots: list[int]) -> None:
+        """After backward has ended."""
+        self.arrivals += slots
+        for bucket in map(self._bucket_of.get, slots):
+            self._awaited[bucket] = self._awaited.get(bucket, 0) - 1
 
     def send_rest(self) -> None:
         self._send_buckets(only_full=False)
@@ -97,6 +113,8 @@ class BackwardPass:
                 return
             self.state = State.COMMITTED
             self._send(bucket, index == planned[-1])
+            if only_full and (self._has_reentered or (self.reach and self.reach.functions)):
+                bucket.guard_views()
             self.sent.append(bucket)
             self._awaited_when_sent.append(awaited)
 

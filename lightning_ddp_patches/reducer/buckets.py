@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from operator import attrgetter
 from typing import Any, Container, NamedTuple
 
@@ -38,21 +39,29 @@ class Bucket:
             offset += parameter.numel()
         self._work: Any = None  # of the all-reduce, or the hook's future
         self.lent: dict[int, torch.Tensor] = {}  # gradients that are views, while they are in flight
+        self._guards: list[Any] = []  # handles of hooks
 
-    def start_sync(self, transport: Transport, is_last: bool, is_blank: bool = False) -> None:
+    def start_sync(self, transport: Transport, is_last: bool) -> None:
         """Unless gradients are views, the local ones stay whole, so this can be redone."""
         self._wait()
         with phase("start_sync"), torch.no_grad():
-            if is_blank:
-                self._flat.zero_()
-            else:
-                self._pack(1.0 if transport.hook else 1.0 / transport.group.size())  # a hook divides by itself
+            self._pack(1.0 if transport.hook else 1.0 / transport.group.size())  # a hook divides by itself
             if transport.as_views:
                 self._lend()
-            if transport.hook:
-                self._work = transport.hook.run(HookBucket(self.index, self._wire, self.parameters, is_last))
-            else:
-                self._work = transport.group.allreduce([self._wire])
+            self._launch(transport, is_last)
+
+    def start_blank(self, transport: Transport, is_last: bool) -> None:
+        """For a bucket that its gradients no longer fit, and that travels only because the other ranks expect it."""
+        self._wait()
+        self._launch(transport, is_last)
+
+    def guard_views(self) -> None:
+        """Keep gradients that may still come out of the memory that is in flight."""
+        if self.lent and not self._guards:
+            exposed = [(each, self.lent[slot]) for slot, each in zip(self.slots, self.parameters) if slot in self.lent]
+            self._guards = [
+                each.register_hook(partial(_make_way, each, lent)) for each, lent in exposed if each.requires_grad
+            ]
 
     def finish_sync(self, transport: Transport, touched: Container[int] | None) -> None:
         """Write the averages to the parameters that some rank touched. None stands for all of them."""
@@ -71,12 +80,18 @@ class Bucket:
 
     @property
     def is_outdated(self) -> bool:
-        first = self.parameters[0]
-        return bool(gradient_dtype(first) != self._flat.dtype or first.device != self._flat.device)
+        kind = (self._flat.dtype, self._flat.device)
+        return any((gradient_dtype(each), each.device) != kind for each in self.parameters)
 
     def raise_if_failed(self) -> None:
         if hasattr(self._work, "is_completed") and self._work.is_completed():
             self._work.wait()
+
+    def _launch(self, transport: Transport, is_last: bool) -> None:
+        if transport.hook:
+            self._work = transport.hook.run(HookBucket(self.index, self._wire, self.parameters, is_last))
+        else:
+            self._work = transport.group.allreduce([self._wire])
 
     def _wait(self) -> None:
         work, self._work = self._work, None
@@ -111,23 +126,31 @@ class Bucket:
         return views, gradients
 
     def _lend(self) -> None:
-        # With `grad` cleared, a late gradient lands in a new tensor and not in memory that is in flight.
         for slot, parameter, view in zip(self.slots, self.parameters, self._views):
             gradient = parameter.grad
             if gradient is not None:
-                self.lent[slot] = gradient if gradient.data_ptr() == view.data_ptr() else view.detach()
-                parameter.grad = None
+                parameter.grad = gradient if gradient.data_ptr() == view.data_ptr() else view.detach()
+                self.lent[slot] = parameter.grad
 
     def _give_views_back(self, touched: Container[int]) -> None:
         """Any gradient that came after they left is added in."""
+        while self._guards:
+            self._guards.pop().remove()
         for slot, parameter, view in zip(self.slots, self.parameters, self._views):
-            lent, late = self.lent.pop(slot, None), parameter.grad
-            if late is not None:
-                view.add_(late)
-            if lent is not None:
-                parameter.grad = lent
-            elif late is not None or slot in touched:
-                parameter.grad = view.detach()
+            lent, current = self.lent.pop(slot, None), parameter.grad
+            if current is lent:
+                if lent is None and slot in touched:
+                    parameter.grad = view.detach()
+                continue
+            if current is not None:
+                view.add_(current)
+            parameter.grad = view.detach() if lent is None else lent
+
+
+def _make_way(parameter: torch.Tensor, lent: torch.Tensor, _: Any) -> None:
+    """With `grad` cleared, a late gradient lands in a new tensor."""
+    if parameter.grad is lent:
+        parameter.grad = None
 
 
 def _write(parameters: list[torch.Tensor], averages: list[torch.Tensor]) -> None:

@@ -50,8 +50,6 @@ def _of(parameters: dict[str, torch.Tensor]) -> Construction:
 
 
 def _note(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # Whoever builds torch's reducer anew has no more use for ours.
-    getattr(getattr(ddp, "reducer", None), "uninstall", tuple)()
     result = wrapped(*args, **kwargs)
     _noted[ddp] = _of(dict(unignored_parameters(ddp.module, ignored_by(ddp))))
     return result

@@ -37,7 +37,6 @@ class Delivery:
         self, ddp: Any, coordinator: Coordinator, index: ParameterIndex, optimizers: Callable[[], Sequence[Any]]
     ) -> None:
         self.layout = Layout(index.parameters, bucket_limits(ddp))
-        self.always_sent = 0  # a mask of slots
         self._coordinator, self._index, self._optimizers = coordinator, index, optimizers
         self._finds_unused, self._first_limits = ddp.find_unused_parameters, first_bucket_limits(ddp)
         tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
@@ -54,7 +53,7 @@ class Delivery:
             is_good = bucket.index not in late and not vote.parameters_moved
             # A late bucket is packed again from the local gradients. Views have lost those, but
             # the first average plus the late part has the same mean.
-            if is_good or (transport.as_views and not backward.is_retry):
+            if is_good or (transport.as_views and not backward.is_retry and not bucket.is_outdated):
                 self._finish(bucket, vote, transport)
             done |= self.layout.masks[bucket.index] if is_good else 0
         return done
@@ -73,7 +72,7 @@ class Delivery:
             order = dict.fromkeys([*wish.order, *sorted(unassigned)])
             layout.assign(layout.split([slot for slot in order if slot in unassigned], wish.owner_of))
 
-        buckets = layout.holding(missed | (self.always_sent & ~done)) if missed else []
+        buckets = layout.needed_for(vote.dense, done)
         for bucket in buckets:
             bucket.start_sync(transport, is_last=bucket is buckets[-1])
         for bucket in buckets:
@@ -117,7 +116,7 @@ class Delivery:
         if groups != [bucket.slots for bucket in self.layout.buckets[: len(groups)]]:
             self.layout.clear()
             self.layout.assign(groups)
-        self.always_sent = mask_of(self._stock_slots) if self._finds_unused else 0
+        self.layout.always_sent = mask_of(self._stock_slots) if self._finds_unused else 0
 
     def _average_sparse(self, slots: list[int], transport: Transport) -> None:
         parameters = self._index.parameters

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from typing import Any, Callable, Collection, Iterable, NamedTuple, Sequence
+from functools import partial
+from typing import Any, Callable, Collection, NamedTuple, Sequence
 
 import torch
 
@@ -13,17 +14,18 @@ from ..control.coordinator import Coordinator, Result
 from ..control.standings import Operation
 from ..patching.messages import PREFIX, ranks_in_words
 from ..torch_versions import is_capturing_cuda_graph
-from .admission import Admission, Changes
+from .admission import Admission
 from .backward_pass import BackwardPass, Claim, State
 from .buckets import Bucket, Transport
 from .construction import Construction
 from .delivery import Delivery
 from .graph import Graph
+from .local_gradients import LocalGradients
 from .parameter_index import ParameterIndex, Reach
-from .prediction import GradientPredictor, Plan, PlanHistory
+from .planner import Planner
 from .streams import GradientStreams
 from .tracing import log, phase
-from .votes import EndVote, StartVote
+from .votes import EndVote
 
 
 class Averaged(NamedTuple):
@@ -45,29 +47,20 @@ class DynamicReducer:
         admits_parameters: bool,
     ) -> None:
         self.coordinator, self.transport = coordinator, transport
-        self._streams = GradientStreams(torch.cuda.current_stream) if ddp.device_type == "cuda" else None
+        self.on_local_gradient: Callable[[int], None] = lambda slot: None  # set by whoever drives the wrapper
+        self.ever_averaged = 0  # a mask of slots
         self.index = ParameterIndex(self._on_gradient)
         self.index.add(construction.averaged.values())
-        self._admission = Admission(ddp, self.index, construction.names, optimizers) if admits_parameters else None
+        self.local = LocalGradients(self.index)
+        self.admission = Admission(ddp, self.index, construction.names, optimizers, admits_parameters)
         self._delivery = Delivery(ddp, coordinator, self.index, optimizers)
         self.layout = self._delivery.layout
-
-        # Set by whoever drives the wrapper.
-        self.on_local_gradient: Callable[[int], None] = lambda slot: None
-        self.postpones: Callable[[torch.Tensor], bool] | None = None
-
-        # Agreed between the ranks.
-        self.ever_averaged = 0  # a mask of slots
-        self.postponed = 0  # a mask of those that are pending on some rank, and that a backward passed over
-        self._history = PlanHistory()
-        self._has_collectives = False
-
-        # This rank's own.
-        self._pending: dict[int, None] = {}  # slots with a local gradient, in the order they came
+        self._planner = Planner(coordinator, self.layout, transport.as_views, ddp.find_unused_parameters)
+        is_cuda = ddp.device_type == "cuda"
+        self._streams = GradientStreams(partial(torch.cuda.current_stream, ddp.device)) if is_cuda else None
         self._running: BackwardPass | None = None
         self._suspended: BackwardPass | None = None
-        self._predictor = GradientPredictor()
-        self._parameters_moved = False  # and the other ranks have yet to hear of it
+        self._parameters_moved = False  # to another type or device, and the other ranks have yet to hear of it
 
     @property
     def is_running(self) -> bool:
@@ -78,56 +71,28 @@ class DynamicReducer:
         """Backward raised here, and the other ranks wait for another try."""
         return self._suspended is not None
 
-    def pending(self) -> list[int]:
-        return self.index.with_gradient(self._pending)
-
-    def mark_pending(self, slots: Iterable[int]) -> None:
-        """For gradients that no hook has seen."""
-        self._pending.update(dict.fromkeys(slots))
-        if any(bucket.is_outdated for bucket in self.layout.buckets):
-            self._follow_accumulators()
-
-    def forget_pending(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            self._pending.pop(slot, None)
-
-    def forget_postponed(self, slots: Collection[int]) -> None:
-        """On every rank alike."""
-        self.postponed &= ~mask_of(slots)
-
-    def applicants(self) -> dict[str, torch.Tensor]:
-        return self._admission.applicants() if self._admission else {}
-
     def sees(self, graph: Graph) -> bool:
         return bool(self._reach(graph).visible)
 
     def flush(self, only: Collection[int] | None = None) -> Averaged:
-        """A synchronising backward with no graph: average the pending gradients."""
+        """A synchronising backward with no graph: average the local gradients."""
+        self._parameters_moved |= self.layout.is_outdated  # with no graph, nothing else would show it
         backward = self.begin(Graph(), Claim.ALWAYS, only=only)
-        try:
-            self.send_rest(backward)
-            return self.finish(backward)
-        finally:
-            self._running = None
+        self.send_rest(backward)
+        return self.finish(backward)
 
     def begin(
         self, graph: Graph, claim: Claim, has_company: bool = False, only: Collection[int] | None = None
     ) -> BackwardPass:
-        """Find the plan: from earlier backwards if they were steady, and otherwise by a vote."""
-        backward = BackwardPass(graph, claim, self.layout, self._send)
-        backward.has_company = has_company
-        steady = self._history.prediction
-        if not steady or self._suspended:
+        backward = BackwardPass(graph, claim, has_company, self.layout, self._send)
+        if self._planner.needs_graph or self._suspended:
             backward.reach = self._reach(graph)
-        if self._pending:
-            self._choose_due(backward, only)
+        backward.due, backward.postponed = self.local.due_and_postponed(only)
         if self._suspended:
             backward.resume(self._suspended)
-        elif steady:
-            backward.follow(steady)
-            if has_company:
-                backward.hold_buckets()
-        if self._is_certain(backward):
+        else:
+            self._planner.follow_steady_plan(backward)
+        if self._planner.is_sure_to_synchronise(backward):
             self._commit(backward)
         backward.own_collectives = self.coordinator.count_collectives()
         self._running = backward
@@ -136,9 +101,8 @@ class DynamicReducer:
     def send_rest(self, backward: BackwardPass) -> None:
         """Backward has ended. If it concerns the other ranks, send the planned buckets that are left."""
         self._running = None
-        if backward.reach is None and self._is_surprising(backward):
-            self._look_back(backward)
-        backward.had_collectives = self._may_have_had_collectives(backward)
+        self._find_unseen_gradients(backward)
+        backward.had_collectives = backward.has_company or self._may_have_had_collectives(backward)
         if backward.state is State.TENTATIVE and not backward.arrivals and not self._concerns_others(backward):
             backward.state = State.DISCARDED
             log.debug("a backward reached no parameter, and stays local")
@@ -156,31 +120,33 @@ class DynamicReducer:
         self._suspended = None
         with phase("end_vote"):
             mine = self._end_vote(backward)
-            result = self.coordinator.vote(Operation.BACKWARD_END, *mine, while_waiting=self._check_buckets)
-        vote = EndVote(*result.words)
+            result = self.coordinator.vote(
+                Operation.BACKWARD_END, *mine, sits_out=backward.sits_out, while_waiting=self.layout.raise_if_failed
+            )
         self._parameters_moved = False
         if self._streams:
             self._streams.wait()
         buckets_before = self.layout.buckets
         with torch.no_grad():
-            vote = self._deliver(backward, vote)
+            vote = self._deliver(backward, EndVote(*result.words))
         backward.state = State.FINISHED
         averaged = vote.dense | vote.sparse
-        self.forget_pending(members_of(averaged) if self._pending else ())
-        self.postponed = (self.postponed | vote.postponed) & ~averaged
+        self.local.settle(averaged, vote.postponed)
         self.ever_averaged |= averaged
-        self._learn(backward, vote, result, layout_changed=self.layout.buckets is not buckets_before)
+        self._planner.learn(backward, vote, result, layout_changed=self.layout.buckets is not buckets_before)
         return Averaged(averaged, is_unanimous(vote.gradients), result)
 
     def abort(self, backward: BackwardPass, error: BaseException) -> None:
         """Backward raised here. Keep the collectives in order, and leave the vote to this rank's next try."""
         self._running = None
-        self._pending.update(dict.fromkeys(backward.arrivals))
+        self.local.add(backward.arrivals)
         is_awaited = backward.state is State.COMMITTED or bool(backward.arrivals) or self.sees(backward.graph)
         if backward.plan is None or not is_awaited:
             backward.state = State.DISCARDED
             return
-        if isinstance(error, Exception) and not backward.is_retry:
+        # Other ranks may have failed later, with buckets sent. But views that have not left are still good.
+        is_untouched = self.transport.as_views and not backward.arrivals
+        if isinstance(error, Exception) and not backward.is_retry and not is_untouched:
             with contextlib.suppress(Exception), torch.no_grad():  # a second failure must not hide the first
                 backward.send_rest()
                 for bucket in backward.sent if self.transport.as_views else ():
@@ -188,15 +154,10 @@ class DynamicReducer:
         backward.state, backward.graph, self._suspended = State.SUSPENDED, Graph(), backward
         log.debug("backward raised %r. The next one takes its place", error)
 
-    def note_reentry(self) -> None:
-        if self._running:
-            self._running.note_reentry()
-
     def close(self) -> None:
         self.index.remove(self.index.parameters)
         self.layout.clear()
         self._running = self._suspended = None
-        self._admission = None
 
     def _on_gradient(self, slot: int, _inputs: Any, _outputs: Any) -> None:
         if self._streams:
@@ -204,125 +165,82 @@ class DynamicReducer:
         if self._running:
             self._running.register_gradient(slot)
         else:
-            self._pending[slot] = None
+            self.local.add((slot,))
             self.on_local_gradient(slot)
 
     def _send(self, bucket: Bucket, is_last: bool) -> None:
         if self._streams:
             self._streams.wait()
-        backward, before = self._running, self.coordinator.count_collectives()
-        # Moved gradients may not fit the bucket, which is then sent only because the other ranks expect it.
-        bucket.start_sync(self.transport, is_last, is_blank=self._parameters_moved)
-        if backward:
-            backward.own_collectives += self.coordinator.count_collectives() - before
+        running, before = self._running, self.coordinator.count_collectives()
+        if self._parameters_moved and bucket.is_outdated:
+            bucket.start_blank(self.transport, is_last)
+        else:
+            bucket.start_sync(self.transport, is_last)
+        if running:
+            running.own_collectives += self.coordinator.count_collectives() - before
 
-    def _check_buckets(self) -> None:
-        """The group may know a time-out that torch does not tell us."""
-        for bucket in self.layout.buckets:
-            bucket.raise_if_failed()
+    def _commit(self, backward: BackwardPass) -> None:
+        backward.state = State.COMMITTED
+        if backward.plan is None:
+            self._planner.vote_on_plan(backward, self._parameters_moved)
+
+    # Moving or casting a parameter gives it a new accumulator, whose gradients come without our hook.
 
     def _reach(self, graph: Graph) -> Reach:
         reach = self.index.reach(graph)
         if reach.is_stale:
-            self._follow_accumulators()
-            reach = self.index.reach(graph)._replace(is_stale=True)
+            self.local.add(self._follow_accumulators(self.index.parameters))
+            reach = self.index.reach(graph)
         return reach
 
-    def _follow_accumulators(self) -> None:
-        self._pending.update(dict.fromkeys(self.index.with_gradient(self.index.rehook())))
-        self._parameters_moved = True
-        if self._streams:
-            self._streams.forget_accumulators()
+    def _follow_accumulators(self, slots: Collection[int]) -> list[int]:
+        """Returns those that had changed, and have a gradient."""
+        changed = self.index.rehook(slots)
+        if changed:
+            self._parameters_moved |= self.layout.is_outdated
+            if self._streams:
+                self._streams.forget_accumulators()
+        return self.index.with_gradient(changed)
 
-    def _choose_due(self, backward: BackwardPass, only: Collection[int] | None) -> None:
-        pending, parameters = self.pending(), self.index.parameters
-        self._pending = dict.fromkeys(pending)
-        if only is not None:
-            backward.due = [slot for slot in pending if slot in only]
-        elif self.postpones is None:
-            backward.due = pending
-        else:
-            backward.due, backward.postponed = [], []
-            for slot in pending:
-                (backward.postponed if self.postpones(parameters[slot]) else backward.due).append(slot)
+    def _find_unseen_gradients(self, backward: BackwardPass) -> None:
+        if backward.is_as_foreseen:
+            unassigned = self.index.parameters.keys() - self.layout.bucket_of.keys() if self._has_unassigned else set()
+            if not self.index.with_gradient(unassigned.difference(backward.arrivals)):
+                return
+        is_stale = False
+        if backward.reach is None:
+            backward.reach = self.index.reach(backward.graph)
+            is_stale = backward.reach.is_stale
+        if is_stale or self._planner.may_hide_gradients(backward):
+            silent = self.index.with_gradient(self.index.parameters.keys() - backward.arrivals)
+            backward.add_unseen_gradients(self._follow_accumulators(silent))
 
-    def _is_certain(self, backward: BackwardPass) -> bool:
-        reach = backward.reach
-        if backward.claim is Claim.ALWAYS or reach is None:
-            return backward.claim is Claim.ALWAYS
-        # A rank must not enter a collective inside backward while the others wait for it in a vote.
-        may_block = self._has_collectives and backward.claim is Claim.IF_REACHED_OR_PLACEHOLDER
-        if may_block and reach.functions and backward.graph.inputs is None:
-            return True
-        return bool(reach.visible or self._predictor.expect(reach))
-
-    def _is_surprising(self, backward: BackwardPass) -> bool:
-        """Whether some gradient may have come without our hook."""
-        if backward.plan is None or backward.arrivals != backward.plan.expected:
-            return True
-        if len(self.layout.bucket_of) == len(self.index.parameters):
-            return False
-        unassigned = self.index.parameters.keys() - self.layout.bucket_of.keys()
-        return bool(self.index.with_gradient(unassigned.difference(backward.arrivals, self._pending)))
-
-    def _look_back(self, backward: BackwardPass) -> None:
-        backward.reach = self._reach(backward.graph)
-        if backward.reach.is_stale:
-            self._choose_due(backward, None)
-            backward.arrivals += self.index.with_gradient(backward.reach.visible)
+    @property
+    def _has_unassigned(self) -> bool:
+        return len(self.layout.bucket_of) < len(self.index.parameters)
 
     def _may_have_had_collectives(self, backward: BackwardPass) -> bool:
         if self.coordinator.counts_collectives:
-            return backward.has_company or self.coordinator.count_collectives() != backward.own_collectives
-        return backward.has_company or bool(backward.reach and backward.reach.functions)
+            return self.coordinator.count_collectives() != backward.own_collectives
+        return bool(backward.reach and backward.reach.functions)
 
     def _concerns_others(self, backward: BackwardPass) -> bool:
         """For a backward that gave no gradient to a parameter with a slot."""
-        graph = backward.graph
-        if backward.claim is Claim.IF_REACHED_OR_PLACEHOLDER and graph.is_placeholder():
+        if backward.claim is Claim.IF_REACHED_OR_PLACEHOLDER and backward.graph.is_placeholder(self.index.holds_id):
+            backward.sits_out = True
             return True
-        applicants = list(self.applicants().values())
-        if not self._admission or not applicants or not graph.may_reach(applicants):
-            return False
-        # All ranks may have unfrozen a layer, or this one trains a probe alone.
-        if self._admission.shares_an_optimizer(applicants) or self.coordinator.ask(Operation.NEW_PARAMETERS).result:
-            return True
-        self._admission.keep_local(applicants)
-        return False
-
-    def _commit(self, backward: BackwardPass) -> None:
-        backward.state = State.COMMITTED
-        if backward.plan is not None:
-            return
-        reach = backward.reach
-        assert reach is not None, "without a steady plan, `begin` walks the graph"
-        expected = None if backward.arrivals else self._predictor.expect(reach)
-        if not self.layout.buckets:
-            backward.follow(Plan((), expected, "there are no buckets yet"))
-            return
-        slots = mask_of([*(backward.arrivals or expected or reach.visible), *backward.due])
-        mine = StartVote(
-            buckets=mask_of([each.index for each in self.layout.holding(slots and slots | self._delivery.always_sent)]),
-            signature=both_ways(reach.signature),
-            hides_gradients=expected is not reach.visible,
-            may_communicate=self._has_collectives or backward.has_company or self._predictor.has_new_function(reach),
-            parameters_moved=self._parameters_moved,
-        )
-        with phase("start_vote"):
-            vote = StartVote(*self.coordinator.vote(Operation.BACKWARD_START, *mine).words)
-        backward.follow(vote.plan(expected))
+        return self.admission.is_trained_everywhere(backward.graph, self.coordinator)
 
     def _end_vote(self, backward: BackwardPass) -> EndVote:
         touched = dict.fromkeys(backward.arrivals + backward.due)
         lent = [slot for bucket in backward.sent for slot in bucket.lent if slot in touched]
         gradients = mask_of(self.index.with_gradient(touched) + lent)
         # A parameter that has a bucket stays dense.
-        unassigned = members_of(gradients & ~self.layout.assigned)
-        sparse = mask_of([slot for slot in unassigned if self.index.parameters[slot].grad.is_sparse])
+        sparse = mask_of(self.index.with_sparse_gradient(members_of(gradients & ~self.layout.assigned)))
         return EndVote(
             dense=gradients & ~sparse,
             sparse=sparse,
-            passed_over=mask_of(self._pending.keys() - touched.keys()),
+            passed_over=self.local.other_than(touched),
             postponed=mask_of(backward.postponed),
             late_buckets=mask_of(backward.late_buckets()),
             gradients=both_ways(zlib.crc32(hex(gradients).encode())),
@@ -331,13 +249,13 @@ class DynamicReducer:
             had_collectives=backward.had_collectives,
             has_hook=self.transport.hook is not None,
             parameters_moved=self._parameters_moved,
-            parameters_changed=bool(self._admission and self._admission.has_business()),
+            parameters_changed=self.admission.has_business(),
         )
 
     def _deliver(self, backward: BackwardPass, vote: EndVote) -> EndVote:
-        """Returns the vote, with the admitted parameters' gradients added."""
+        """Returns the vote, with the admitted parameters' gradients added and the dropped ones' taken out."""
         done = self._delivery.first_wave(backward, vote, self.transport)
-        if self.transport.as_views and backward.sent and not is_unanimous(vote.is_retry):
+        if self.transport.as_views and not is_unanimous(vote.is_retry):
             failed = self.coordinator.group_ranks(backward.is_retry)[True]
             raise RuntimeError(
                 f"{PREFIX}backward raised on {ranks_in_words(members_of(failed))}. With gradient_as_bucket_view=True "
@@ -345,49 +263,12 @@ class DynamicReducer:
             )
         if vote.parameters_moved:
             self.layout.clear()
-        if self._admission and vote.parameters_changed:
-            vote, dropped = self._change_parameters(vote, self._admission.agree(self.coordinator))
-            done &= ~dropped
+        if vote.parameters_changed:
+            changes = self.admission.agree(self.coordinator)
+            self.layout.evict(members_of(changes.dropped))
+            self.local.settle(changes.dropped)
+            self.ever_averaged &= ~changes.dropped
+            done &= ~changes.dropped
+            vote = vote.with_changes(changes.dropped, changes.dense, changes.sparse)
         self._delivery.second_wave(backward, vote, done, self.transport)
         return vote
-
-    def _change_parameters(self, vote: EndVote, changes: Changes) -> tuple[EndVote, int]:
-        dropped = mask_of(changes.dropped)
-        self.layout.evict(changes.dropped)
-        self.forget_pending(changes.dropped)
-        self.index.remove(changes.dropped)
-        self._predictor.forget_slots()
-        self.ever_averaged, self.postponed = self.ever_averaged & ~dropped, self.postponed & ~dropped
-        admitted = self.index.with_gradient(self.index.add(changes.admitted))
-        sparse = mask_of([slot for slot in admitted if self.index.parameters[slot].grad.is_sparse])
-        dense, sparse = self.coordinator.vote(Operation.EXCHANGE, mask_of(admitted) & ~sparse, sparse).words
-        changed = vote._replace(
-            dense=vote.dense & ~dropped | dense,
-            sparse=vote.sparse & ~dropped | sparse,
-            postponed=vote.postponed & ~dropped,
-        )
-        return changed, dropped
-
-    def _learn(self, backward: BackwardPass, vote: EndVote, result: Result, layout_changed: bool) -> None:
-        if backward.reach is not None:
-            self._predictor.learn(backward.reach, [slot for slot in backward.arrivals if slot in self.index.parameters])
-        self._has_collectives |= bool(vote.had_collectives)
-        if layout_changed or vote.parameters_changed:
-            self._history.clear()
-        # A wrong plan cannot be taken back where a hook has seen it, or views have lost the local gradients to it.
-        must_vote = self._has_collectives or vote.has_hook or self.transport.as_views or vote.parameters_changed
-        is_steady = vote.ranks_were_alike and result.same_step and is_unanimous(result.epoch_lengths) and not must_vote
-        buckets = [bucket.index for bucket in self.layout.holding(vote.dense)]
-        plan = Plan(buckets, backward.arrivals, "steady, with no vote") if is_steady else None
-        self._history.record((vote.gradients, vote.order), plan)
-        assert backward.plan is not None
-        log.debug(
-            "backward%s planned buckets %s (%s), needed %s, and found %s late",
-            *(
-                self.coordinator.step,
-                list(backward.plan.buckets),
-                backward.plan.reason,
-                buckets,
-                members_of(vote.late_buckets),
-            ),
-        )

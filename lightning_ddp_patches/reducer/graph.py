@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 from ..patching.garbage import collection_paused
 from .tracing import phase
+
+# What `zeros(n).mean()`, `0 * x.sum()`, loss scaling and accumulation leave in a graph.
+_PLAIN_ARITHMETIC = ("AccumulateGrad", "Mul", "Div", "AddBackward", "Sum", "Mean", "Clone", "Copy", "ToCopy")
+_PLACEHOLDER_NODES = 8
 
 
 class Graph:
@@ -39,12 +43,18 @@ class Graph:
             for node in self.landmarks()
         )
 
-    def is_placeholder(self) -> bool:
-        """Whether the loss is a zero made of scalars alone, which is how a rank says that it has no loss."""
-        if self.inputs is not None or not all(map(torch.is_tensor, self._roots)):
+    def is_placeholder(self, is_parameter: Callable[[int], bool]) -> bool:
+        """Whether the loss is a zero that no model computed, which is how a rank says that it has no loss."""
+        if not all(map(torch.is_tensor, self._roots)) or not (
+            self.inputs is None or any(map(is_parameter, self.inputs))
+        ):
             return False
-        leaves = (node.variable for node in self.landmarks() if hasattr(node, "variable"))
-        return all(each.numel() == 1 for each in (*leaves, *self._roots)) and not any(map(bool, self._roots))
+        nodes = list(self.root_nodes)
+        for node in nodes:
+            if len(nodes) > _PLACEHOLDER_NODES or not type(node).__name__.startswith(_PLAIN_ARITHMETIC):
+                return False
+            nodes += [child for child, _ in node.next_functions if child is not None]
+        return not any(root.detach().bool().any() for root in self._roots)
 
 
 def _walk(stack: list[Any]) -> list[Any]:

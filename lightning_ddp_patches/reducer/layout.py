@@ -17,6 +17,7 @@ class Layout:
         self.bucket_of: dict[int, Bucket] = {}  # by slot
         self.masks: list[int] = []  # of each bucket's slots
         self.assigned = 0  # the mask of all of them
+        self.always_sent = 0  # a mask of slots whose buckets go along with any gradient
         self._parameters, self._limits = parameters, limits
         self._tidy_count = 0
 
@@ -48,9 +49,19 @@ class Layout:
         self._keep([])
         self._tidy_count = 0
 
-    def holding(self, slots: int) -> list[Bucket]:
-        """The buckets that hold any slot of a mask."""
-        return [bucket for bucket, mask in zip(self.buckets, self.masks) if mask & slots]
+    def needed_for(self, slots: int, done: int = 0) -> list[Bucket]:
+        """The buckets that have to travel for the gradients of a mask of slots, when some are done already."""
+        wanted = (slots | self.always_sent) & ~done if slots & ~done else 0
+        return [bucket for bucket, mask in zip(self.buckets, self.masks) if mask & wanted]
+
+    def raise_if_failed(self) -> None:
+        """The group may know a time-out that torch does not tell us."""
+        for bucket in self.buckets:
+            bucket.raise_if_failed()
+
+    @property
+    def is_outdated(self) -> bool:
+        return any(bucket.is_outdated for bucket in self.buckets)
 
     @property
     def is_fragmented(self) -> bool:

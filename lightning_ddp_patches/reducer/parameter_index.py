@@ -35,12 +35,18 @@ class ParameterIndex:
     def __contains__(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._slot_by_id
 
+    def holds_id(self, key: int) -> bool:
+        return key in self._slot_by_id
+
     def slots(self, parameters: Iterable[torch.Tensor]) -> list[int]:
         return [self._slot_by_id[id(each)] for each in parameters if id(each) in self._slot_by_id]
 
     def with_gradient(self, slots: Iterable[int]) -> list[int]:
         parameters = self.parameters
         return [slot for slot in slots if parameters[slot].grad is not None]
+
+    def with_sparse_gradient(self, slots: Iterable[int]) -> list[int]:
+        return [slot for slot in self.with_gradient(slots) if self.parameters[slot].grad.is_sparse]
 
     def add(self, parameters: Iterable[torch.Tensor]) -> list[int]:
         free = (slot for slot in itertools.count() if slot not in self.parameters)
@@ -56,9 +62,9 @@ class ParameterIndex:
             self._unhook(slot)
             del self._slot_by_id[id(self.parameters.pop(slot))]
 
-    def rehook(self) -> list[int]:
+    def rehook(self, slots: Iterable[int]) -> list[int]:
         """Follow the accumulators that have changed, and return their slots."""
-        return [slot for slot in self.parameters if self._hook(slot)]
+        return [slot for slot in slots if self._hook(slot)]
 
     def reach(self, graph: Graph) -> Reach:
         landmarks = graph.landmarks()

@@ -13,6 +13,7 @@ from ..control.connecting import CannotConnect, connect
 from ..control.coordinator import Coordinator
 from ..control.roll_call import RollCall
 from ..patching.messages import PREFIX, complain
+from ..patching.overriding import override
 from ..patching.settings import read_mode
 from ..patching.versions import Releases
 from ..torch_versions import torch_in
@@ -34,6 +35,7 @@ class _PlainDriver(Driver):
         super().__init__(reducer)
         self._shim = shim
 
+    @override
     def claim(self) -> Claim:
         # As on stock, `no_sync` counts as it stood at `forward`. With no `forward`, it counts as it stands.
         last_forward = self._shim.last_forward
@@ -41,11 +43,14 @@ class _PlainDriver(Driver):
             return Claim.IF_REACHED if getattr(self._shim.wrapper, "require_backward_grad_sync", False) else Claim.NEVER
         return Claim.IF_REACHED if last_forward is LastForward.ARMED else Claim.NEVER
 
+    @override
     def after_synchronising(self, averaged: Averaged) -> None:
         self._shim.disarm()
 
+    @override
     def after_local_backward(self, slots: list[int]) -> None:
-        if slots:
+        # One who runs it outside the block counts on `forward`, and may have more such backwards to come.
+        if slots and self._shim.last_forward is LastForward.LOCAL and not self._shim.wrapper.require_backward_grad_sync:
             self._shim.disarm()
 
 

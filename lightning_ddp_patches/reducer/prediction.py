@@ -16,6 +16,7 @@ class Plan(NamedTuple):
     buckets: Sequence[int]  # every rank sends these, in this order
     expected: Sequence[int] | None  # a slot for each gradient to come. None holds the buckets until backward ends
     reason: str
+    is_steady: bool = False  # it follows from earlier backwards
     is_among_collectives: bool = False  # of backward's own
 
 
@@ -63,6 +64,9 @@ class GradientPredictor:
             return list(self._arrivals[reach.signature].elements())
         unknown = reach.functions and self._arrivals and reach.signature not in self._plain
         return None if unknown else reach.visible
+
+    def may_hide_gradients(self, reach: Reach) -> bool:
+        return bool(reach.functions) and reach.signature not in self._plain
 
     def has_new_function(self, reach: Reach) -> bool:
         return not self._functions.issuperset(reach.functions)

@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from ..control.coordinator import Coordinator
 from ..patching.wrapping import SharedWraps, Wraps
@@ -37,6 +38,7 @@ class LastForward(enum.Enum):
     NONE = enum.auto()  # since the last backward
     LOCAL = enum.auto()  # under `no_sync`
     ARMED = enum.auto()  # torch's reducer would average the next backward
+    ELSEWHERE = enum.auto()  # another wrapper of the same parameters has since been built or called
 
 
 def _nothing(*_: Any) -> None:
@@ -54,6 +56,7 @@ class ReducerShim:
         self._wrapper, self._construction, self._on_conflict = weakref.ref(ddp), construction, on_conflict
         self._averaged = list(construction.averaged.values())
         self._logging_data: Any = None
+        self._siblings: weakref.WeakSet[ReducerShim] = weakref.WeakSet()  # that share parameters with this one
 
     @property
     def wrapper(self) -> Any:
@@ -83,6 +86,11 @@ class ReducerShim:
         if isinstance(getattr(ddp, "logger", None), getattr(dist, "Logger", ())):
             ddp.logger = _LoggerShim(self, ddp.logger._get_ddp_logging_data())
         ddp.reducer = self
+        for sibling in _sharing_parameters_with(ddp):
+            sibling.last_forward = LastForward.ELSEWHERE
+            sibling._siblings.add(self)
+            self._siblings.add(sibling)
+        _installed.add(self)
         return reducer
 
     def uninstall(self) -> None:
@@ -140,6 +148,9 @@ class ReducerShim:
 
     def _rebuild_buckets(self) -> bool:
         if torch.is_grad_enabled() and self.last_forward is not LastForward.ARMED:
+            for sibling in self._siblings:
+                if sibling.last_forward is not LastForward.ARMED:
+                    sibling.last_forward = LastForward.ELSEWHERE
             self.last_forward = LastForward.NONE if self.wrapper.require_backward_grad_sync else LastForward.LOCAL
         return False
 
@@ -234,7 +245,23 @@ def _sink(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """`find_unused_parameters` joins all outputs in one node, so a backward of one would use up the others' graphs."""
     owner = args[0]() if isinstance(args[0], weakref.ref) else args[0]
     is_ours = bool(owner.reducer) if isinstance(owner, ReducerShim) else is_driven(owner)
-    return args[SINK_LEADING_ARGUMENTS:] if is_ours else wrapped(*args, **kwargs)
+    if not is_ours:
+        return wrapped(*args, **kwargs)
+    # Users count on the copy that the node makes, and change outputs in place.
+    outputs, copies = args[SINK_LEADING_ARGUMENTS:], getattr(owner, "_ddp_sink_clone", True)
+    return tuple(each.clone() if copies and getattr(each, "grad_fn", None) else each for each in outputs)
+
+
+def _building_reducer(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_driven(ddp):  # whoever builds torch's reducer anew has no more use for ours
+        ddp.reducer.uninstall()
+    for shim in _sharing_parameters_with(ddp):
+        shim.last_forward = LastForward.ELSEWHERE
+    return wrapped(*args, **kwargs)
+
+
+def _sharing_parameters_with(ddp: Any) -> list[ReducerShim]:
+    return [each for each in _installed if each.reducer and each.reducer.index.slots(ddp.module.parameters())]
 
 
 def _logging_data(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -242,6 +269,7 @@ def _logging_data(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _install(wraps: Wraps) -> None:
+    wraps.wrap(DistributedDataParallel, "_ddp_init_helper", _building_reducer)
     sink = getattr(sys.modules["torch.nn.parallel.distributed"], "_DDPSink", None)
     if sink:
         wraps.wrap(sink, "apply", never_compiled(_sink))
@@ -249,4 +277,5 @@ def _install(wraps: Wraps) -> None:
         wraps.wrap(dist, "_get_ddp_logging_data", _logging_data)
 
 
+_installed: weakref.WeakSet[ReducerShim] = weakref.WeakSet()
 _beside_shims = SharedWraps(_install)

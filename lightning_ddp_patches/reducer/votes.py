@@ -25,7 +25,7 @@ class StartVote(NamedTuple):
         if self.may_communicate and (self.hides_gradients or not is_unanimous(self.signature)):
             return Plan(buckets, None, "backward may have collectives, and the ranks' graphs may differ")
         reason = "voted, for a new graph that may hide gradients" if expected is None else "voted"
-        return Plan(buckets, expected, reason, bool(self.may_communicate))
+        return Plan(buckets, expected, reason, is_among_collectives=bool(self.may_communicate))
 
 
 class EndVote(NamedTuple):
@@ -49,3 +49,12 @@ class EndVote(NamedTuple):
     @property
     def ranks_were_alike(self) -> bool:
         return is_unanimous(self.gradients) and is_unanimous(self.order)
+
+    def with_changes(self, dropped: int, dense: int, sparse: int) -> EndVote:
+        """An admitted parameter may have the slot of a dropped one."""
+        return self._replace(
+            dense=self.dense & ~dropped | dense,
+            sparse=self.sparse & ~dropped | sparse,
+            passed_over=self.passed_over & ~dropped,
+            postponed=self.postponed & ~dropped,
+        )

@@ -8,10 +8,13 @@ a bare `loss.backward()` before its optimizer steps.
 from __future__ import annotations
 
 import enum
+import math
 import zlib
+from collections import Counter
 from typing import Any
 
 from ...control.bits import both_ways, is_unanimous, mask_of, members_of
+from ...control.coordinator import Result
 from ...control.standings import Operation
 from ...fit.fit import Fit
 from ...fit.listener import override
@@ -27,6 +30,9 @@ from ...reducer.parameters import parameters_of, separate_gradients
 from ..patch import Patch
 
 _MANUAL_BACKWARD = Target("core", "LightningModule.manual_backward", 2)
+_TRIES_ALONE = 2
+# For the other ranks to follow this one to an optimizer's step, by whether they did last time.
+_SECONDS_TO_FOLLOW = {False: 3.0, True: 60.0}
 
 
 class _Seen(enum.Flag):
@@ -54,8 +60,7 @@ class ManualBackward(Patch):
         self._empty_backwards = 0  # since the last optimizer step
         # What this rank has found that it does alone. Asking the others again would only cost time.
         self._has_own_backwards = False
-        self._own_steps: set[tuple[int, bool]] = set()
-        self._shared_optimizers: set[int] = set()
+        self._unanswered: Counter[tuple[int, bool]] = Counter()  # times in a row, for each question about a step
 
     @staticmethod
     @override
@@ -83,7 +88,7 @@ class ManualBackward(Patch):
     def on_empty_backward(self) -> None:
         if self.fit.driver and not self._has_own_backwards:
             self._empty_backwards += 1
-            self._overdue |= mask_of(self.fit.driver.reducer.pending())
+            self._overdue |= mask_of(self.fit.driver.reducer.local.slots())
 
     @override
     def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
@@ -91,7 +96,7 @@ class ManualBackward(Patch):
         if self.fit.driver and not is_local:
             # In a step without `manual_backward`, this is the backward that ends an accumulation.
             self._bare |= mask_of(
-                slots if _Seen.MANUAL_SINCE_LAST_STEP in self._seen else self.fit.driver.reducer.pending()
+                slots if _Seen.MANUAL_SINCE_LAST_STEP in self._seen else self.fit.driver.reducer.local.slots()
             )
 
     @override
@@ -106,13 +111,13 @@ class ManualBackward(Patch):
         if driver.reducer.is_suspended:
             driver.flush()
         parameters = parameters_of(optimizer)
-        slots, held = driver.reducer.index.slots(parameters), set(map(id, parameters))
-        newcomers = sorted(name for name, each in driver.reducer.applicants().items() if id(each) in held)
-        if not slots and not newcomers:
+        slots = driver.reducer.index.slots(parameters)
+        outsiders = driver.reducer.admission.trainable_among(parameters) if len(slots) < len(parameters) else []
+        if not slots and not outsiders:
             return
         if not closure_to_come:
             self._make_up_for_empty_backwards(driver)
-        self._average_what_is_left(driver, slots, newcomers, closure_to_come)
+        self._average_what_is_left(driver, slots, outsiders, closure_to_come)
         if not closure_to_come:
             driver.reducer.coordinator.advance()
 
@@ -138,44 +143,51 @@ class ManualBackward(Patch):
                 self._empty_backwards, self._overdue, self._has_own_backwards = 0, 0, not result
 
     def _average_what_is_left(
-        self, driver: Driver, slots: list[int], newcomers: list[str], closure_to_come: bool
+        self, driver: Driver, slots: list[int], outsiders: list[str], closure_to_come: bool
     ) -> None:
-        reducer, mask = driver.reducer, mask_of(slots)
+        reducer = driver.reducer
         bare = self._bare_slots(reducer, slots, closure_to_come)
-        newcomers = [] if _Seen.LAST_WAS_LOCAL in self._seen else newcomers
-        is_postponed = bool(reducer.postponed & mask) and not closure_to_come
+        is_postponed = reducer.local.is_postponed(mask_of(slots)) and not closure_to_come
+        has_applicants = bool(outsiders) and not reducer.admission.applicants().keys().isdisjoint(outsiders)
+        is_due = is_postponed or (has_applicants and _Seen.LAST_WAS_LOCAL not in self._seen)
         # A rank with nothing to average must still vote, unless all ranks know that Lightning ran the backward.
-        if not (bare or newcomers or is_postponed or _Seen.MANUAL_SINCE_LAST_STEP not in self._seen):
+        if not (bare or is_due or _Seen.MANUAL_SINCE_LAST_STEP not in self._seen):
             return
-        subject = min(slots) if slots else zlib.crc32(newcomers[0].encode()) if newcomers else None
-        if subject is None:
-            return
-        result = None
-        if (subject, bool(bare)) not in self._own_steps:
-            # Users average by hand too. Once the ranks' gradients have differed, there is no need to look again.
-            sums = () if self._has_averaged_bare else tuple(checksum(reducer.index.parameters[s].grad) for s in bare)
-            result = reducer.coordinator.ask(
-                Operation.OPTIMIZER_STEP,
-                *(bool(bare), is_postponed or bool(newcomers), both_ways(hash((*bare, *sums)))),
-                subject=subject,
-                trusts_counter=subject not in self._shared_optimizers,
-            ).result
+        subject = min(slots) if slots else zlib.crc32(min(outsiders).encode())
+        result = self._ask_about_step(reducer, subject, bare, is_due)
         if result:
-            self._shared_optimizers.add(subject)
-            has_bare, must_average, checksums = result.words
+            has_bare, is_due_somewhere, checksums = result.words
             differs = bool(has_bare) and (self._has_averaged_bare or not is_unanimous(checksums))
-            if differs or must_average:
+            if differs or is_due_somewhere:
                 self._average(driver, slots, bare, differs)
                 return
-        elif subject not in self._shared_optimizers:
-            self._own_steps.add((subject, bool(bare)))
-        reducer.forget_pending(bare)
+        reducer.local.forget(bare)
         self._settled(mask_of(bare))
+
+    def _ask_about_step(self, reducer: DynamicReducer, subject: int, bare: list[int], is_due: bool) -> Result | None:
+        """None if this rank steps the optimizer alone."""
+        question = (subject, bool(bare))
+        if self._unanswered[question] >= _TRIES_ALONE:
+            return None
+        # Users average by hand too. Once the ranks' gradients have differed, there is no need to look again.
+        sums = [] if self._has_averaged_bare else [checksum(reducer.index.parameters[slot].grad) for slot in bare]
+        # Where `manual_backward` has just had the ranks together, one that does not follow soon is not merely slow.
+        were_together = _Seen.MANUAL_IN_THIS_BATCH in self._seen and _Seen.LAST_WAS_LOCAL not in self._seen
+        was_answered = self._unanswered.get(question) == 0
+        result, _ = reducer.coordinator.ask(
+            Operation.OPTIMIZER_STEP,
+            *(bool(bare), is_due, both_ways(hash((*bare, *sums)))),
+            subject=subject,
+            patience=_SECONDS_TO_FOLLOW[was_answered] if were_together else math.inf,
+            trusts_counter=were_together or not was_answered,  # `send` and `recv` can mislead it
+        )
+        self._unanswered[question] = 0 if result else self._unanswered[question] + 1
+        return result
 
     def _bare_slots(self, reducer: DynamicReducer, slots: list[int], closure_to_come: bool) -> list[int]:
         mask = mask_of(slots)
         has_run = self._seen & (_Seen.MANUAL_IN_THIS_BATCH | _Seen.MANUAL_SINCE_LAST_STEP)
-        if not has_run and not closure_to_come and not mask & (self._fresh | mask_of(reducer.pending())):
+        if not has_run and not closure_to_come and not mask & (self._fresh | mask_of(reducer.local.slots())):
             # Assigned by hand, say from `torch.autograd.grad`.
             return reducer.index.with_gradient(slots) if self.fit.wrapper.require_backward_grad_sync else []
         return reducer.index.with_gradient(members_of(self._bare & mask))
@@ -183,9 +195,9 @@ class ManualBackward(Patch):
     def _average(self, driver: Driver, slots: list[int], bare: list[int], had_bare: bool) -> None:
         reducer = driver.reducer
         separate_gradients([reducer.index.parameters[slot] for slot in bare])
-        reducer.mark_pending(bare)
+        reducer.local.add(bare)
         driver.flush(only=set(slots))
-        reducer.forget_postponed(slots)
+        reducer.local.settle(mask_of(slots))
         if had_bare and not self._has_averaged_bare and self.fit.trainer.is_global_zero:
             warn(
                 "an optimizer is about to use gradients that did not come from self.manual_backward(loss), as after "

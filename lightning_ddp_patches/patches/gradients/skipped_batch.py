@@ -69,12 +69,12 @@ class SkippedBatch(Patch):
         if not self.fit.wrapper.require_backward_grad_sync:
             return False
         reducer = driver.reducer
-        all_skip = reducer.coordinator.ask(
-            Operation.SKIPPED_BATCH, bool(reducer.pending() or reducer.applicants())
-        ).result
+        has_gradients = bool(reducer.local.slots() or reducer.admission.applicants())
+        all_skip, row = reducer.coordinator.ask(Operation.SKIPPED_BATCH, has_gradients)
         if all_skip and any(all_skip.words):
             driver.flush()  # the optimizer still steps, on what earlier batches accumulated
-        return not all_skip
+        # A last batch that only this rank has is no harm if it is skipped.
+        return bool(row) and not any(each.operation is Operation.END for each in row)
 
     def _step_result(self, wrapped: Any, loop: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = wrapped(*args, **kwargs)
