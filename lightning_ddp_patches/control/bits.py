@@ -8,8 +8,10 @@ _ONES = (1 << 64) - 1
 
 
 def mask_of(members: Collection[int]) -> int:
+    if not members:
+        return 0
     # Through a string of digits, because adding up shifted ones takes quadratic time.
-    digits = bytearray(b"0" * (max(members, default=0) + 1))
+    digits = bytearray(b"0" * (max(members) + 1))
     for member in members:
         digits[member] = 49  # "1"
     return int(digits[::-1], 2)

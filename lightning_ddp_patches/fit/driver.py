@@ -18,7 +18,8 @@ from .listener import override
 
 
 def claim_of_patches(fit: Fit) -> Claim:
-    return max((listener.claim() for listener in fit.listeners), key=lambda claim: claim.value)
+    claims = (listener.claim() for listener in fit.listeners)
+    return next((claim for claim in claims if claim is not Claim.NEVER), Claim.NEVER)
 
 
 class LightningDriver(Driver):

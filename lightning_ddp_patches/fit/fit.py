@@ -37,6 +37,8 @@ class Fit:
 
     def __init__(self, trainer: Any, package: str, seams: Seams, mode: str, patches: list[str]) -> None:
         self.trainer, self.package, self.seams, self.mode, self.patches = trainer, package, seams, mode, patches
+        # Lightning finds these anew each time, which is too slow for every step.
+        self.module, self._has_automatic = module_of(trainer), self.find(seams.automatic)
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
         self.driver: Driver | None = None  # while our reducer is installed
@@ -79,12 +81,8 @@ class Fit:
         return model if isinstance(model, DistributedDataParallel) else None
 
     @property
-    def module(self) -> Any:
-        return module_of(self.trainer)
-
-    @property
     def is_automatic(self) -> bool:
-        return bool(self.find(self.seams.automatic).automatic_optimization)
+        return bool(self._has_automatic.automatic_optimization)
 
     @property
     def is_interrupted(self) -> bool:
@@ -106,4 +104,8 @@ class Fit:
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
-    return optimizer._optimizer if "LightningOptimizer" in lineage(optimizer) else optimizer
+    return (
+        optimizer._optimizer
+        if "_optimizer" in vars(optimizer) and "LightningOptimizer" in lineage(optimizer)
+        else optimizer
+    )

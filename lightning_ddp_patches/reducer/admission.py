@@ -6,6 +6,7 @@ and values. Otherwise it stays local, as on stock.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -158,7 +159,7 @@ class Admission:
         self._abandoned = unused - self._original_slots
 
     def _optimized_now(self) -> list[int]:
-        return [key for optimizer in self._optimizers() for key in map(id, parameters_of(optimizer))]
+        return list(map(id, itertools.chain.from_iterable(map(parameters_of, self._optimizers()))))
 
     def _is_outside(self, parameter: torch.Tensor) -> bool:
         return parameter not in self._index and can_have_gradient(parameter)

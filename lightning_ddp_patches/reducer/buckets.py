@@ -14,7 +14,7 @@ from .tracing import phase
 
 # Below this many elements a tensor, one call for all of them beats saving a pass over memory.
 _SMALL = 4096
-_gradient_of = attrgetter("grad")
+_gradient_of, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
 
 
 class Transport(NamedTuple):
@@ -103,7 +103,7 @@ class Bucket:
 
     def _pack(self, scale: float) -> None:
         views, gradients = self._views, list(map(_gradient_of, self.parameters))
-        if any(gradient is None or gradient.is_sparse for gradient in gradients):
+        if _lacks_one(gradients) or any(map(_is_sparse, gradients)):
             views, gradients = self._dense_gradients()
         if self._flat.numel() >= _SMALL * len(self._views):
             for view, gradient in zip(views, gradients):
@@ -153,9 +153,13 @@ def _make_way(parameter: torch.Tensor, lent: torch.Tensor, _: Any) -> None:
         parameter.grad = None
 
 
+def _lacks_one(gradients: list[Any]) -> bool:
+    return type(None) in map(type, gradients)  # `None in` would compare tensors
+
+
 def _write(parameters: list[torch.Tensor], averages: list[torch.Tensor]) -> None:
     gradients = list(map(_gradient_of, parameters))
-    if not any(gradient is None for gradient in gradients):
+    if not _lacks_one(gradients):
         try:
             return copy_each(gradients, averages)
         except RuntimeError:

@@ -232,9 +232,10 @@ class DynamicReducer:
         return self.admission.is_trained_everywhere(backward.graph, self.coordinator)
 
     def _end_vote(self, backward: BackwardPass) -> EndVote:
-        touched = dict.fromkeys(backward.arrivals + backward.due)
-        lent = [slot for bucket in backward.sent for slot in bucket.lent if slot in touched]
-        gradients = mask_of(self.index.with_gradient(touched) + lent)
+        touched = backward.arrivals + backward.due
+        gradients = mask_of(self.index.with_gradient(touched))  # a hook also fires for a gradient that is None
+        if self.transport.as_views:
+            gradients |= mask_of(touched) & mask_of([slot for bucket in backward.sent for slot in bucket.lent])
         # A parameter that has a bucket stays dense.
         sparse = mask_of(self.index.with_sparse_gradient(members_of(gradients & ~self.layout.assigned)))
         return EndVote(
