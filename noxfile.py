@@ -93,8 +93,8 @@ def matrix(session, stack):
 
 @nox.session(venv_backend="none")
 def cuda(session):
-    """The tests that need a GPU, with the Python that runs this: it must have pytest, Lightning and a CUDA torch."""
-    session.run(sys.executable, "-m", "pytest", "tests/test_cuda.py", *session.posargs, external=True)
+    """The tests that need a GPU, on a stack whose torch is always a CUDA build."""
+    pytest_in(session, "2.3", "tests/test_cuda.py")
 
 
 @nox.session(venv_backend="none")

@@ -1,4 +1,4 @@
-"""usage: phases.py WORK. Milliseconds a step that each rank spends in each part of the package."""
+"""usage: phases.py WORK. Milliseconds a step that each rank spends in each of the package's profiler ranges."""
 
 import sys
 import time
@@ -7,49 +7,31 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+import torch
 from harness.ranks import launch
-from lightning_ddp_patches.gradients import buckets, council, dispatch, interception
 from workloads import WORKS
 
-from lightning_ddp_patches.patching.wrapping import Wraps
-
-PHASES = [
-    (interception, "survey", "graph walk"),
-    (dispatch.Dispatch, "on_gradient", "hooks"),
-    (dispatch.Dispatch, "_agree", "vote 1"),
-    (council.Council, "vote", "vote 2"),
-    (buckets.Bucket, "send", "pack and send"),
-    (buckets.Bucket, "wait", "wait for buckets"),
-    (buckets.Bucket, "deliver", "copy back"),
-]
-WARM_UP_STEPS = 3
+PREFIX = "lightning_ddp_patches::"
+WARM_UP_STEPS, TIMED_STEPS = 6, 10
 
 
 class Profile:
-    steps = WARM_UP_STEPS + 15
+    steps = WARM_UP_STEPS + TIMED_STEPS
 
     def __init__(self):
-        self.seconds, self._step, self._start = Counter(), 0, 0
-        for owner, name, label in PHASES:
-            Wraps().wrap(owner, name, self._timer(label))
-
-    def _timer(self, label):
-        def timed(wrapped, _, args, kwargs):
-            start, counted = time.perf_counter(), sum(self.seconds.values())
-            result = wrapped(*args, **kwargs)
-            self.seconds[label] += time.perf_counter() - start - (sum(self.seconds.values()) - counted)
-            return result
-
-        return timed
+        self._profiler, self._step = torch.autograd.profiler.profile(), 0
 
     def tick(self, _):
         if self._step == WARM_UP_STEPS:
-            self.seconds, self._start = Counter(), time.perf_counter()
+            self._profiler.__enter__()
+            self._start = time.perf_counter()
         if self._step == self.steps:
-            totals = {"step": time.perf_counter() - self._start, **self.seconds}
-            self.result = {
-                label: round(1e3 * total / (self.steps - WARM_UP_STEPS), 1) for label, total in totals.items()
-            }
+            totals = Counter(step=1e6 * (time.perf_counter() - self._start))
+            self._profiler.__exit__(None, None, None)
+            for event in self._profiler.function_events:
+                if event.name.startswith(PREFIX):
+                    totals[event.name[len(PREFIX) :]] += event.cpu_time_total
+            self.result = {name: round(total / 1e3 / TIMED_STEPS, 1) for name, total in totals.items()}
         self._step += 1
 
 

@@ -56,6 +56,27 @@ class Tiny(Timed):
         return x.pow(2).mean()
 
 
+class Narrow(Timed):
+    """A real model's graph with next to no width. Its step is all Python and dispatch, as beside a fast GPU."""
+
+    def __init__(self, clock, make_layer, depth, shape):
+        super().__init__(clock)
+        self.layers, self.x = nn.Sequential(*(make_layer() for _ in range(depth))), torch.randn(shape)
+
+    def training_step(self, *_):
+        return self.layers(self.x).pow(2).mean()
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        stages = [nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU()) for _ in range(3)]
+        self.stages = nn.Sequential(*stages)
+
+    def forward(self, x):
+        return x + self.stages(x)
+
+
 def network():
     """60 MB."""
     return nn.Sequential(*(part for _ in range(15) for part in (nn.Linear(1000, 1000), nn.Tanh())))
@@ -106,9 +127,9 @@ class Work(NamedTuple):
     baselines: dict  # all run with the package off
 
 
-def against_strict_stock(model, accumulate=1):
+def against_strict_stock(model, accumulate=1, steps_per_block=None):
     train = lightning(model, accumulate)
-    return Work(accumulate, train, {"stock, find_unused_parameters=False": train})
+    return Work(steps_per_block or accumulate, train, {"stock, find_unused_parameters=False": train})
 
 
 def tiny(parameters, steps_per_block):
@@ -117,6 +138,8 @@ def tiny(parameters, steps_per_block):
 
 
 _checkpointed = partial(Transformer, around_layer=checkpoint)
+_narrow_resnet = partial(Narrow, make_layer=Residual, depth=18, shape=(2, 4, 2, 2))
+_narrow_bert = partial(Narrow, make_layer=lambda: nn.TransformerEncoderLayer(8, 2, 8), depth=12, shape=(4, 2, 8))
 _tolerant_gan = lightning(Gan, find_unused_parameters=True)
 
 WORKS = {
@@ -124,6 +147,8 @@ WORKS = {
     "small-batch": against_strict_stock(partial(Transformer, batch=4)),
     "accumulation": against_strict_stock(Transformer, accumulate=2),
     "function": against_strict_stock(partial(Transformer, around_layer=lambda layer, x: layer(Identity.apply(x)))),
+    "host-resnet": against_strict_stock(_narrow_resnet, steps_per_block=8),
+    "host-bert": against_strict_stock(_narrow_bert, steps_per_block=8),
     "tiny-1000": tiny(1000, 6),
     "tiny-10000": tiny(10000, 1),
     "gan": Work(1, _tolerant_gan, {"torch by hand": gan_by_hand, "stock, find_unused_parameters=True": _tolerant_gan}),

@@ -27,7 +27,7 @@ def by_release(faults):
     ("patch", "program", "faults"),
     [
         ("manual_backward", programs.CheckpointedGan, {(1, 0): "marked twice"}),
-        ("automatic_backward", programs.SharedCheckpoint, {(1, 0): "marked twice"}),
+        ("automatic_backward", programs.SharedCheckpoint, {(1, 0): "diverged", (1, 4): "marked twice"}),
         ("rebuild_buckets", programs.Unfreezing, {(1, 0): "diverged"}),
         pytest.param("skipped_batch", programs.NoneOnOneRank, {(1, 0): "out of step"}, marks=pytest.mark.edge),
     ],
@@ -55,7 +55,9 @@ def test_the_stand_in_loss_is_in_no_output():
         fit(None, module)
         return [int(output["index"]) for output in seen]
 
-    assert [rank.value for rank in launch(outputs)] == [[0, 1, 2, 4], [0, 2, 4]]
+    # Stock 1.4.0 gives the last step's output in the place of each.
+    expected = [[4] * 4, [4] * 3] if LIGHTNING == (1, 4, 0) else [[0, 1, 2, 4], [0, 2, 4]]
+    assert [rank.value for rank in launch(outputs)] == expected
 
 
 def test_model_to_device(results):

@@ -7,11 +7,23 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import programs
-from harness.program import WIDTH, assert_as_on_stock, assert_right, batch, block, build, fit, module_for, weights
+from harness.program import (
+    WIDTH,
+    assert_as_on_stock,
+    assert_right,
+    batch,
+    block,
+    build,
+    fit,
+    module_for,
+    no_loss,
+    weights,
+)
 from harness.ranks import launch
 from harness.releases import TORCH
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 
 from lightning_ddp_patches import patch_ddp
 
@@ -146,3 +158,34 @@ def test_replaced_parameters_are_averaged_and_the_old_ones_freed():
     assert_right(Replacing)
     alive = 2 if TORCH >= (2, 0) else 1  # there the wrapper itself holds the teacher
     assert [rank.value for rank in launch(lambda: fit(Replacing).program.alive)] == [alive] * 2
+
+
+def test_a_frozen_scripted_module():
+    class Scripted(programs.Healthy):
+        def __init__(self):
+            super().__init__()
+            self.stem = torch.jit.script(self.stem.requires_grad_(False))
+
+    assert_as_on_stock(lambda: weights(fit(Scripted)))
+
+
+def test_a_frozen_layer_that_is_pruned_and_then_unfrozen():
+    class Pruned(programs.Unfreezing):
+        def loss(self, x, run):
+            if run.index == 1:
+                prune.l1_unstructured(self.stem[0], "weight", 0.5)
+            return super().loss(x, run)
+
+    assert_right(Pruned)
+
+
+@pytest.mark.parametrize("backward", ["backward", "bare_backward"])
+def test_one_rank_sits_out_the_first_step_of_an_unfrozen_layer(backward):
+    class SitsOut(programs.OnlyUnfrozenLayerTrains):
+        def step(self, x, optimizers, run):
+            real = getattr(run, backward)
+            sits_out = (run.index, run.rank) == (2, 1)
+            run.backward = lambda loss, optimizer: real(no_loss() if sits_out else loss, optimizer)
+            super().step(x, optimizers, run)
+
+    assert_right(SitsOut)

@@ -52,6 +52,7 @@ STOCK_FAULTS = {
     "SwappedParameter": DIVERGED,
     "OnlyUnfrozenLayerTrains": DIVERGED,
     "CastMidway": DIVERGED,
+    "RoundTripInsideCheckpoint": UNFINISHED,
     "Ppo": TWICE,
     "Sac": UNFINISHED,
     "TwoOutputsTwoBackwards": "graph freed",

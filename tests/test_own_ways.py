@@ -1,6 +1,7 @@
 """Ranks that go their own ways within what stock allows. Each job ends on stock's bits, with no word from us."""
 
 import contextlib
+import os
 import threading
 import time
 
@@ -168,3 +169,79 @@ def test_another_thread_trains_a_model_of_its_own_meanwhile():
                 self.middle[0].weight.register_hook(side_backward)
 
     assert_as_on_stock(lambda: weights(train(Beside)))
+
+
+@pytest.mark.skipif(LIGHTNING >= (2, 3), reason="stock refuses None")
+def test_a_last_batch_that_only_one_rank_has_and_skips():
+    class Extra(programs.Healthy):
+        def optimizers(self):
+            return [torch.optim.SGD(self.parameters(), lr=0.05)]
+
+        def loss(self, x, run):
+            return None if run.index == 5 else super().loss(x, run)
+
+    def run():
+        module = module_for(build(Extra))
+        module.program.steps = 5 + dist.get_rank()
+        return weights(fit(None, module))
+
+    assert_as_on_stock(run, may_warn=True)
+
+
+def test_a_loss_of_a_ranks_own_that_happens_to_be_zero_is_no_placeholder():
+    class Hinged(Program):
+        ddp = programs.STRICT
+
+        def step(self, x, optimizers, run):
+            run.backward(torch.relu(torch.tensor(run.rank - 0.5, requires_grad=True)), optimizers[0])
+            programs.descend(run, self(x).pow(2).mean(), optimizers[0])
+
+    assert_as_on_stock(lambda: weights(train(Hinged)))
+
+
+def test_a_first_collective_in_backward_in_the_step_in_which_graphs_first_differ():
+    class Changes(Program):
+        steps, ddp = 10, (*programs.FIND_UNUSED, ("bucket_cap_mb", 25))
+
+        def optimizers(self):
+            return [sgd(self.stem, self.middle), sgd(self.head)]
+
+        def step(self, x, optimizers, run):
+            hidden = self.middle(self.stem(x))
+            hidden = programs.SumOverRanks.apply(hidden) if run.index >= 8 else hidden
+            self.zero_grad()
+            run.backward(
+                (hidden if (run.index, run.rank) == (8, 1) else self.head(hidden)).pow(2).mean(), optimizers[0]
+            )
+            for optimizer in optimizers:
+                optimizer.step()
+
+    assert_as_on_stock(lambda: weights(train(Changes)))
+
+
+def test_weights_that_the_users_own_hook_brings_together_have_not_diverged():
+    class Nudged(programs.Healthy):
+        def loss(self, x, run):
+            self.head[2].bias.data += run.rank
+            return super().loss(x, run)
+
+    def run():
+        module = module_for(build(Nudged))
+        type(module).on_train_batch_end = lambda self, *_: dist.broadcast(self.program.head[2].bias.data, 0)
+        return weights(fit(None, module))
+
+    assert_as_on_stock(run)
+
+
+def test_a_rank_that_waits_for_a_file_that_rank_zero_writes_at_the_end():
+    def wait_for_file(self, *_):
+        while dist.get_rank() == 1 and not os.path.exists("done"):
+            time.sleep(0.05)
+
+    def run():
+        module = module_for(build(programs.Healthy))
+        type(module).on_train_epoch_end = wait_for_file
+        type(module).on_train_end = lambda self: open("done", "w").close()
+        return weights(fit(None, module))
+
+    assert_as_on_stock(run, timeout=20)

@@ -191,3 +191,67 @@ def test_a_user_who_rebuilds_torchs_reducer_gets_it_alone():
         return sum(log) == sum(each.numel() for each in wrapper.parameters())
 
     assert all(rank.value for rank in launch(run))
+
+
+def test_an_output_may_be_changed_in_place():
+    def run():
+        wrapper = patch_ddp(
+            DistributedDataParallel(build(lambda: nn.Sequential(block(), nn.Tanh())), find_unused_parameters=True)
+        )
+        wrapper(batch(0)).mul_(2).sum().backward()
+        return wrapper.module[0][0].weight.grad
+
+    assert_as_on_stock(run)
+
+
+@pytest.mark.parametrize("program", [programs.Healthy, programs.HarmlessFunction])
+def test_a_gradient_that_is_a_view_can_be_read_during_backward(program):
+    class Watched(program):
+        ddp = (("gradient_as_bucket_view", True),)
+
+        def prepare(self, wrapper):
+            self.shapes = []
+            self.stem[0].weight.register_hook(lambda _: self.shapes.append(self.head[2].weight.grad.shape))
+
+    assert_as_on_stock(lambda: train(Watched).shapes)
+
+
+def test_with_views_one_rank_tries_again_after_an_exception_before_any_gradient():
+    class Retries(programs.Program):
+        plain, ddp = True, (("gradient_as_bucket_view", True),)
+
+        def step(self, x, optimizers, run):
+            if (run.index, run.rank) == (3, 1):
+                with pytest.raises(RuntimeError, match="out of memory"):
+                    run.backward(programs.Explodes.apply(run.model(x)).sum())
+            programs.descend(run, run.model(x).pow(2).mean(), optimizers[0])
+
+    assert_as_on_stock(lambda: weights(train(Retries)))
+
+
+def test_an_earlier_wrapper_of_the_same_module_is_idle():
+    def run():
+        model = build(block)
+        earlier = patch_ddp(DistributedDataParallel(model))
+        plain_steps(earlier, steps=2)
+        wrapper = patch_ddp(DistributedDataParallel(model))
+        if dist.get_rank() == 0:
+            del earlier
+        with wrapper.no_sync():
+            wrapper(batch(0)).sum().backward()
+        return model[0].weight.grad.clone(), plain_steps(wrapper)
+
+    assert_as_on_stock(run)
+
+
+def test_several_local_forwards_and_then_their_backwards():
+    def run():
+        wrapper = patch_ddp(DistributedDataParallel(build(block)))
+        with wrapper.no_sync():
+            losses = [wrapper(batch(index)).sum() for index in range(2 + dist.get_rank())]
+        for loss in losses:
+            loss.backward()
+        wrapper(batch(9)).sum().backward()
+        return wrapper.module[0].weight.grad
+
+    assert_as_on_stock(run)

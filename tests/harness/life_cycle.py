@@ -1,7 +1,9 @@
 """Runs tests/scripts/life_cycle.py as a user would, and compares it with one process that sees all the data."""
 
+import random
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,9 +15,12 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "life_cycle.py"
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+    """Below the ports that the kernel hands out, which gloo might take before the script binds this one."""
+    for port in random.SystemRandom().sample(range(20000, 32000), 100):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return str(port)
+    raise OSError("no port is free")
 
 
 def run_script(folder, *arguments, through=(), **variables):

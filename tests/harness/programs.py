@@ -385,7 +385,8 @@ class PlaceholderLossThenClipping(Program):
 
     def step(self, x, optimizers, run):
         optimizers[0].zero_grad()
-        run.backward(no_loss() if (run.index, run.rank) == (2, 1) else self(x).pow(2).mean(), optimizers[0])
+        placeholder = no_loss() if run.index == 1 else torch.zeros(4, requires_grad=True).mean()
+        run.backward(placeholder if run.index in (1, 2) and run.rank else self(x).pow(2).mean(), optimizers[0])
         nn.utils.clip_grad_value_(self.parameters(), 0.01)
         optimizers[0].step()
 
@@ -515,6 +516,15 @@ class CastMidway(Program):
     def step(self, x, optimizers, run):
         dtype = torch.float64 if run.index >= 2 else torch.float32
         descend(run, self.to(dtype)(x.to(dtype)).pow(2).mean(), optimizers[0])
+
+
+class RoundTripInsideCheckpoint(Checkpointed):
+    """No visible parameter shows that the hidden ones have new accumulators."""
+
+    def loss(self, x, run):
+        if run.index == 2:
+            self.middle.double().float()
+        return super().loss(x, run)
 
 
 class Experts(Program):

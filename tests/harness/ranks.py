@@ -49,7 +49,7 @@ def switch(mode="on", skip=""):
     _startup.watch()
 
 
-def _main(function, rank, count, folder, group_timeout, settings):
+def _main(function, rank, count, folder, group_timeout, backend, settings):
     os.setsid()  # so that its loader workers end with it
     os.chdir(folder)
     # What an aborting rank prints belongs in its outcome, and not in the test log.
@@ -57,6 +57,8 @@ def _main(function, rank, count, folder, group_timeout, settings):
     os.dup2(log.fileno(), 2)
     faulthandler.enable(log)
     os.environ.update(LOOPBACK)
+    # NCCL takes two ranks on one GPU only if they seem to be on two hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     value, error = None, ""
     with warnings.catch_warnings(record=True) as caught:
@@ -64,7 +66,7 @@ def _main(function, rank, count, folder, group_timeout, settings):
         try:
             switch(**settings)
             store, seconds = f"file://{folder}/store", timedelta(seconds=group_timeout)
-            dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=seconds)
+            dist.init_process_group(backend, init_method=store, rank=rank, world_size=count, timeout=seconds)
             value = function()
         except BaseException:
             error = traceback.format_exc()
@@ -73,11 +75,11 @@ def _main(function, rank, count, folder, group_timeout, settings):
     os._exit(0)
 
 
-def attempt(function, count=2, timeout=60, group_timeout=1800, **settings):
+def attempt(function, count=2, timeout=60, group_timeout=1800, backend="gloo", **settings):
     """Each rank's outcome. A rank that had to be killed has the error "HANG", and one that died "DIED" and its log."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (count, folder, group_timeout, settings)
+        arguments = (count, folder, group_timeout, backend, settings)
         ranks = [context.Process(target=_main, args=(function, rank, *arguments)) for rank in range(count)]
         try:
             for process in ranks:

@@ -43,6 +43,8 @@ def running_ranks(ddp=None, strategy=None, package=pl):
     package.utilities.rank_zero_only.rank = dist.get_rank()
     if LIGHTNING < (1, 0, 4):  # which always looks for unused parameters
         return dict(distributed_backend="ddp_cpu", num_processes=count)
+    if LIGHTNING == (1, 1, 0):  # which leaves an argument out for running ranks on the CPU
+        package.accelerators.DDPCPUHPCAccelerator.model_to_device.__defaults__ = (None,)
     strategy, ddp = strategy or strategy_class(package), ddp or {}
     if LIGHTNING >= (1, 6):
         return dict(accelerator="cpu", devices=count, strategy=strategy(**ddp))

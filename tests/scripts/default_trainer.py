@@ -26,7 +26,7 @@ class Model(pl.LightningModule):
 
     def training_step(self, x, index):
         loss = self.layers(x).pow(2).mean()
-        self.log("loss", loss, prog_bar=True)
+        self.log("train_loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, x, index):

@@ -1,0 +1,180 @@
+"""NCCL, SyncBatchNorm, fp16 and streams, with two ranks on one GPU. For Lightning 1.6 and later.
+
+REHEARSE_ON_CPU=1 runs those that can do without one on gloo, which checks the tests and not CUDA.
+"""
+
+import os
+import shutil
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from harness.program import SEVERAL_BUCKETS, WIDTH, batch, block, build, checkpoint, mismatch
+from harness.ranks import attempt, launch
+from harness.releases import LIGHTNING, TORCH, quiet, running_ranks
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ddp_patches import patch_ddp
+
+# Asking torch would start CUDA, and then no rank could be forked.
+HAS_GPU = bool(torch.version.cuda and shutil.which("nvidia-smi"))
+DEVICE = "cuda" if HAS_GPU else "cpu"
+ON_THE_DEVICE = {"backend": "nccl" if HAS_GPU else "gloo", "timeout": 120}
+STEPS = 8  # enough to reach the steady plan
+
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not HAS_GPU and not os.environ.get("REHEARSE_ON_CPU"), reason="needs a GPU")
+
+
+class Network(nn.Module):
+    """Stock cannot train it: one layer is checkpointed twice, and another is unfrozen at step 2."""
+
+    def __init__(self, norm=nn.Identity):
+        super().__init__()
+        self.stem, self.norm, self.shared, self.head = block().requires_grad_(False), norm(WIDTH), block(), block(1)
+
+    def forward(self, index):
+        self.stem.requires_grad_(index >= 2)
+        hidden = self.norm(self.stem(batch(index).to(DEVICE)))
+        return self.head(checkpoint(self.shared, checkpoint(self.shared, hidden))).float().pow(2).mean()
+
+
+def average_by_hand(model):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            dist.all_reduce(parameter.grad.div_(2))
+
+
+def trained(model, after_backward=lambda model: None):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for index in range(STEPS):
+        optimizer.zero_grad()
+        model(index).backward()
+        after_backward(model)
+        optimizer.step()
+    return on_the_host(getattr(model, "module", model))
+
+
+def on_the_host(model):
+    return {name: each.detach().cpu() for name, each in model.named_parameters()}
+
+
+def wrapped(model, **options):
+    device_ids = [0] if HAS_GPU else None
+    return patch_ddp(DistributedDataParallel(model, device_ids=device_ids, **SEVERAL_BUCKETS, **options))
+
+
+def assert_right(wrap, make=Network):
+    def both():
+        return trained(build(make).to(DEVICE), average_by_hand), trained(wrap(build(make).to(DEVICE)))
+
+    assert [mismatch(*rank.value) for rank in launch(both, **ON_THE_DEVICE)] == [[], []]
+
+
+@pytest.mark.parametrize("as_views", [False, True])
+def test_nccl(as_views):
+    assert_right(lambda model: wrapped(model, gradient_as_bucket_view=as_views))
+
+
+@needs_gpu
+def test_sync_batch_norm():
+    assert_right(wrapped, lambda: Network(nn.SyncBatchNorm))
+
+
+@needs_gpu
+def test_a_wrapper_that_was_built_on_a_side_stream():
+    """Its accumulators stay on that stream, and the unfrozen layer's are on the default one."""
+
+    def wrap(model):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            wrapper = wrapped(model)
+        torch.cuda.current_stream().wait_stream(stream)
+        for parameter in model.head.parameters():
+            parameter.register_hook(lambda _: torch.cuda._sleep(20_000_000))  # so that a missing wait shows
+        return wrapper
+
+    assert_right(wrap)
+
+
+def test_a_hook_whose_future_is_unfinished():
+    def hook(_, bucket):
+        future = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
+        return future.then(lambda done: done.value()[0].clone())
+
+    def wrap(model):
+        wrapper = wrapped(model)
+        wrapper.register_comm_hook(None, hook)
+        return wrapper
+
+    assert_right(wrap)
+
+
+@needs_gpu
+@pytest.mark.skipif(TORCH < (1, 12), reason="torch does not tell that it is capturing")
+def test_capturing_a_backward_is_an_error_that_says_so():
+    def capture():
+        wrapper, x = wrapped(block().cuda()), batch(0).cuda()
+        wrapper(x).sum().backward()
+        loss = wrapper(x).sum()
+        torch.cuda.is_current_stream_capturing = lambda: True
+        loss.backward()
+
+    assert all("cannot be captured in a CUDA graph" in rank.error for rank in attempt(capture, **ON_THE_DEVICE))
+
+
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = build(Network)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(range(2 * STEPS))
+
+    def configure_optimizers(self):
+        self.batches = self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def training_step(self, _, index):
+        return self.network(index)
+
+
+def fitted(**arguments):
+    ranks, module = running_ranks(), Module()
+    if HAS_GPU:  # each rank is a node of its own
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(dist.get_rank()))
+        ranks.update(accelerator="gpu", devices=1, num_nodes=2)
+    pl.Trainer(max_epochs=1, **quiet(), **ranks, **arguments).fit(module)
+    return module
+
+
+def test_estimated_stepping_batches_and_a_fit():
+    def both():
+        module = fitted()
+        return module.batches, mismatch(
+            trained(build(Network).to(DEVICE), average_by_hand), on_the_host(module.network)
+        )
+
+    assert [rank.value for rank in launch(both, **ON_THE_DEVICE)] == [(STEPS, [])] * 2
+
+
+@needs_gpu
+def test_fp16_with_a_scaler():
+    def both():
+        model, scaler = build(Network).cuda(), torch.cuda.amp.GradScaler()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for index in range(STEPS):
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                loss = model(index)
+            scaler.scale(loss).backward()
+            average_by_hand(model)
+            scaler.step(optimizer)
+            scaler.update()
+        module = fitted(precision="16-mixed" if LIGHTNING >= (2, 0) else 16)
+        return mismatch(on_the_host(model), on_the_host(module.network))
+
+    assert [rank.value for rank in launch(both, **ON_THE_DEVICE)] == [[], []]
