@@ -29,7 +29,12 @@ def by_release(faults):
         ("manual_backward", programs.CheckpointedGan, {(1, 0): "marked twice"}),
         ("automatic_backward", programs.SharedCheckpoint, {(1, 0): "diverged", (1, 4): "marked twice"}),
         ("rebuild_buckets", programs.Unfreezing, {(1, 0): "diverged"}),
-        pytest.param("skipped_batch", programs.NoneOnOneRank, {(1, 0): "out of step"}, marks=pytest.mark.edge),
+        pytest.param(
+            "skipped_batch",
+            programs.NoneOnOneRank,
+            {(1, 0): "out of step", (2, 3): "None refused"},
+            marks=pytest.mark.edge,
+        ),
     ],
 )
 def test_a_gradient_patch(patch, program, faults, results):
