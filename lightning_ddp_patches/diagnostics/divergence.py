@@ -108,7 +108,7 @@ class DivergenceCheck(FitListener):
         digest = both_ways(zlib.crc32(repr(sums).encode()))
         result = coordinator.ask(Operation.CHECK, shares_memory, digest, subject=subject, patience=fit.patience).result
         if not result:
-            return None
+            return self._suspected
         if result.words[0]:
             return _Finding(
                 when,
