@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .diagnostics.unused import UnusedParameters
 from .fit.fit import Fit, identity, running_fits
 from .fit.listener import FitListener
 from .fit.meeting import Meeting
-from .fit.observers import BackwardObserver, ManualStepObserver, StepTracker, hear_hook
+from .fit.observers import BackwardObserver, EpochObserver, ManualStepObserver, StepTracker, hear_hook
 from .fit.reducer_setup import ReducerSetup
 from .fit.seams import TESTED_LIGHTNING, TESTED_TORCH, Seams, fit_targets
 from .patches import PATCHES
@@ -44,7 +45,8 @@ class Installation:
             complain(f"cannot audit {gate.package} {gate.version}: {flaw}.", fatal=True)
         self._report()
         for patch in self._applied:
-            patch.install(gate.package, self._wraps)
+            assert gate.seams, "a patch applies only to a release that has seams"
+            patch.install(gate.package, gate.seams, self._wraps)
         all_refused = not self._applied and any(verdict.state == UNABLE for verdict in self.verdicts.values())
         if gate.seams and not flaw and not all_refused:
             self._watch_fits(gate.seams)
@@ -75,7 +77,10 @@ class Installation:
     def _watch_fits(self, seams: Seams) -> None:
         package = self.gate.package
         for run in seams.runs:
-            self._wraps.wrap(run.owner(package), run.name, self._run)
+            self._wraps.wrap(run.owner(package), run.name, partial(self._run, True))
+        for run in seams.loop.evaluations:
+            if not run.flaw(package):
+                self._wraps.wrap(run.owner(package), run.name, partial(self._run, False))
         if seams.stage and not seams.stage.flaw(package):
             self._wraps.wrap(seams.stage.owner(package), seams.stage.name, self._run_stage)
         self._wraps.wrap_everywhere(seams.hooks.owner(package), seams.hooks.name, hear_hook, package)
@@ -83,30 +88,35 @@ class Installation:
         self._watches_fits = True
 
     def _run_stage(self, wrapped: Any, trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._run(wrapped, trainer, args, kwargs) if trainer and trainer.training else wrapped(*args, **kwargs)
+        return self._run(bool(trainer and trainer.training), wrapped, trainer, args, kwargs)
 
-    def _run(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, trains: bool, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trainer = instance if isinstance(instance, self.lightning.Trainer) else getattr(instance, "trainer", None)
         if trainer is None or identity(trainer) in running_fits or self.gate.seams is None:
             return wrapped(*args, **kwargs)
+        if not trains and (trainer.world_size <= 1 or not torch.distributed.is_initialized()):
+            return wrapped(*args, **kwargs)
         names = [patch.name for patch in self._applied]
-        fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings.mode, names)
+        fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings.mode, names, trains)
         if fit.wrapper is None and trainer.world_size <= 1:
             return wrapped(*args, **kwargs)
         with fit:
             reason = fit.why_foreign()
-            if reason:
-                fit.log(f"gradients are left to stock Lightning: {reason}")
-            else:
+            if not reason:
                 Meeting(fit, repr((__version__, fit.mode, names)), lambda: self._listeners(fit)).call()
+            elif trains:
+                fit.log(f"gradients are left to stock Lightning: {reason}")
             return wrapped(*args, **kwargs)
 
     def _listeners(self, fit: Fit) -> list[FitListener]:
         """In the order in which they hear each moment."""
+        if not fit.trains:
+            return [patch(fit) for patch in self._applied if patch.also_evaluates]
         return [
             StepTracker(fit),  # first, so that any vote knows the step
             *(patch(fit) for patch in self._applied),
             ReducerSetup(fit),
+            EpochObserver(fit),
             BackwardObserver(fit),
             ManualStepObserver(fit),
             DesyncDetector(fit),  # before the checks, which would find ranks out of step only as absent

@@ -170,6 +170,22 @@ def native_buckets(reducer: Any, dense: list[torch.Tensor], group: Any) -> list[
         return list(lender._get_zeros_like_grad_buckets())
 
 
+def broadcast_buffers(ddp: Any) -> None:
+    (ddp._sync_buffers if hasattr(ddp, "_sync_buffers") else ddp._sync_params)()
+
+
+def is_static(ddp: Any) -> bool:
+    return bool(getattr(ddp, "static_graph", False))
+
+
+def restart_static_graph(ddp: Any) -> None:
+    """For a new reducer, to which the next backward is the first."""
+    ddp.reducer._set_static_graph()
+    vars(ddp).update(
+        {"num_iterations": 0} if "num_iterations" in vars(ddp) else {"_static_graph_delay_allreduce_enqueued": False}
+    )
+
+
 def is_joining(ddp: Any) -> bool:
     return bool(
         getattr(ddp, "ddp_join_enabled", False)

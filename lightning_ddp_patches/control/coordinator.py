@@ -17,11 +17,15 @@ from .bits import both_ways, is_unanimous
 from .channel import POLL_SECONDS, Channel, ChannelLost
 from .heartbeat import Heartbeat
 from .standings import Operation, Outcome, Row, Standing, StepId, describe, looks_deadlocked, outcome
+from .tallies import PlainTallies, Tallies, Tally, merge_tallies
 
 _Value = TypeVar("_Value")
 _CODES = {operation: code for code, operation in enumerate(Operation)}
-_ROUNDS_TO_GIVE_UP = 2
+ROUNDS_TO_GIVE_UP = 2
 _ROUNDS_TO_WARN = 16  # one a heartbeat
+_NEVER_UNANIMOUS = both_ways(0) | both_ways(1)
+# A launcher reports the first rank that dies, which should be the one that has the cause.
+_SECONDS_OF_GRACE = 2.0
 _ADVICE = (
     "Every rank must run the same synchronising backwards. To let one rank sit a backward out, give it "
     "torch.zeros((), requires_grad=True) as its loss."
@@ -34,11 +38,13 @@ class Result(NamedTuple):
     words: Sequence[int]  # each is the bitwise OR over the ranks
     same_step: bool
     epoch_lengths: int  # `both_ways`
+    flags: int = 0  # the OR of `Coordinator.flags`
 
 
 class Reply(NamedTuple):
     result: Result | None  # None if the question was dropped
     row: Row  # then: where the ranks were
+    tallies: Tallies  # over the ranks that came
 
 
 class Coordinator:
@@ -49,6 +55,9 @@ class Coordinator:
         self.counts_collectives = count_collectives is not None
         self.count_collectives = count_collectives or int
         self.progress = 0
+        self.flags: Callable[[], int] = int  # go along with every vote
+        self.notice: Any = None  # goes along with this rank's standing, also when the heartbeat speaks
+        self.on_row: Callable[[Row], None] = lambda row: None  # on the heartbeat's thread too
         self._channel, self._timeout = channel, timeout
         self.step, self.epoch_length = StepId(), 0
         self._collectives_at_meeting = self.count_collectives()
@@ -104,26 +113,38 @@ class Coordinator:
         subject: int = 0,
         patience: float = math.inf,
         trusts_counter: bool = True,
+        tallies: Tallies | None = None,
     ) -> Reply:
         """A vote that other ranks need not come to. It ends when they have gone on, or seem to wait for this one."""
         began, gives_up, suspicions = time.monotonic(), False, 0
         with contextlib.suppress(ChannelLost), self._holding_the_turn(None) as waiting:
             while True:
                 mine = self._standing(operation, subject, gives_up=gives_up)
-                reply = self._round(mine, words, waiting)
+                reply = self._round(mine, words, waiting, tallies)
                 if reply.result or self._judge(reply.row, mine) is Outcome.DROPPED:
                     return reply
                 # One round is not enough, because a heartbeat may have lain in the channel for long.
                 suspicions = suspicions + 1 if looks_deadlocked(reply.row, trusts_counter) else 0
-                gives_up = suspicions >= _ROUNDS_TO_GIVE_UP or time.monotonic() - began > patience
-        return Reply(None, {})
+                gives_up = suspicions >= ROUNDS_TO_GIVE_UP or time.monotonic() - began > patience
+        return Reply(None, {}, tallies or {})
+
+    def show(
+        self, operation: Operation, is_over: Callable[[Row, Standing], bool] = lambda *_: True, detail: Any = None
+    ) -> Row:
+        """Let the others see this rank's standing, round after round until `is_over`. Returns the last row."""
+        with self._binding(operation, None) as waiting:
+            while True:
+                mine = self._standing(operation, detail=detail)
+                row = self._round(mine, (), waiting, wants_row=True).row
+                if is_over(row, mine):
+                    return row
 
     def _meet(
         self, operation: Operation, words: Sequence[int], waiting: Callable[[], None], sits_out: bool = False
     ) -> Result:
         mine, suspicions = self._standing(operation, sits_out=sits_out), 0
         while True:
-            result, row = self._round(mine, words, waiting)
+            result, row, _ = self._round(mine, words, waiting)
             if result:
                 return result
             self._judge(row, mine)
@@ -132,19 +153,31 @@ class Coordinator:
             if suspicions == _ROUNDS_TO_WARN and first_voter == 1 << self.rank:
                 warn(f"the ranks seem to be out of step, and to wait for each other ({describe(row)}). {_ADVICE}")
 
-    def _round(self, mine: Standing, words: Sequence[int], waiting: Callable[[], None]) -> Reply:
+    def _round(
+        self,
+        mine: Standing,
+        words: Sequence[int],
+        waiting: Callable[[], None],
+        tallies: Tallies | None = None,
+        wants_row: bool = False,
+    ) -> Reply:
         """One bitwise reduction. Only if the ranks are at different operations does a second one say which."""
         header = (
-            both_ways(mine.subject << 8 | _CODES[mine.operation]),
+            _NEVER_UNANIMOUS if wants_row else both_ways(mine.subject << 8 | _CODES[mine.operation]),
             both_ways(hash(mine.step)),
             both_ways(self.epoch_length),
+            self.flags(),
         )
-        merged = self._channel.reduce((*header, *words), _bitwise_or, marshal, waiting)
+        plain: PlainTallies = {key: tuple(each) for key, each in tallies.items()} if tallies else {}
+        merged, plain = self._channel.reduce(((*header, *words), plain), _merge_votes, marshal, waiting)
+        tallies = {key: Tally(*each) for key, each in plain.items()}
         if not is_unanimous(merged[0]):
-            return Reply(None, self._channel.reduce({mine: 1 << self.rank}, merge_masks, pickle, waiting))
+            row = self._channel.reduce({mine: 1 << self.rank}, merge_masks, pickle, waiting)
+            self.on_row(row)
+            return Reply(None, row, tallies)
         if mine.operation is not Operation.ELSEWHERE:
             self.progress, self._collectives_at_meeting = 0, self.count_collectives()
-        return Reply(Result(merged[len(header) :], is_unanimous(merged[1]), merged[2]), {})
+        return Reply(Result(merged[len(header) :], is_unanimous(merged[1]), merged[2], merged[3]), {}, tallies)
 
     def _judge(self, row: Row, mine: Standing) -> Outcome:
         verdict = outcome(row, mine)
@@ -152,9 +185,9 @@ class Coordinator:
             raise RuntimeError(f"{PREFIX}the ranks are out of step ({describe(row)}). {_ADVICE}")
         return verdict
 
-    def _standing(self, operation: Operation, subject: int = 0, **details: bool) -> Standing:
+    def _standing(self, operation: Operation, subject: int = 0, **details: Any) -> Standing:
         collectives = self.count_collectives() - self._collectives_at_meeting
-        return Standing(operation, subject, self.step, self.progress, collectives, **details)
+        return Standing(operation, subject, self.step, self.progress, collectives, self.notice, **details)
 
     @contextlib.contextmanager
     def _binding(self, operation: Operation, while_waiting: Callable[[], None] | None) -> Iterator[Callable[[], None]]:
@@ -162,6 +195,7 @@ class Coordinator:
             with self._holding_the_turn(while_waiting) as waiting:
                 yield waiting
         except ChannelLost as error:
+            time.sleep(_SECONDS_OF_GRACE)
             raise RuntimeError(
                 f"{PREFIX}rank {self.rank} lost the other ranks while {operation.value}{self.step}: {error}."
             ) from error
@@ -201,9 +235,9 @@ class Coordinator:
             self._turn.release()
 
 
-def _bitwise_or(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+def _merge_votes(first: Any, second: Any) -> Any:
     # Votes of different lengths differ in their headers too, and then the words are not read.
-    return tuple(map(operator.or_, first, second))
+    return tuple(map(operator.or_, first[0], second[0])), merge_tallies(first[1], second[1])
 
 
 def merge_masks(first: dict[Any, int], second: dict[Any, int]) -> dict[Any, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Dict, NamedTuple
+from typing import Any, Dict, NamedTuple
 
 from ..patching.messages import ranks_in_words
 from .bits import members_of
@@ -23,12 +23,43 @@ class Operation(enum.Enum):
     NEW_PARAMETERS = "training new parameters"
     CHECK = "comparing weights"
     END = "ending training"
+    DRAW = "drawing an epoch's samples"
+    FIRST_BATCH = "fetching the epoch's first batch"
+    NEXT_BATCH = "waiting to learn whether the epoch goes on"
+    HAND_OVER = "handing its state to ranks that have run out of data"
+    EVALUATION_START = "starting an evaluation"
+    STEP_VALUE = "logging a value with sync_dist"
+    EPOCH_VALUES = "reducing an epoch's logged values"
+    MONITOR = "following a monitored value"
+    STOP = "asking to stop"
+    EPOCH_END = "ending an epoch"
+    FAILURE = "leaving by an exception"
+    # These only show the others where a rank is, and are no rivals of a question.
+    STAND_BY = "standing by, with no data left"
+    FETCHED = "starting a batch"
+    BACKWARD_NOTICE = "starting a backward"
     # The heartbeat's.
     ELSEWHERE = "elsewhere, with no backward"
 
     @property
     def is_binding(self) -> bool:
         return self in (Operation.BACKWARD_START, Operation.BACKWARD_END, Operation.EXCHANGE)
+
+
+_NO_QUESTIONS = (Operation.ELSEWHERE, Operation.STAND_BY, Operation.FETCHED, Operation.BACKWARD_NOTICE)
+# A rank that stands by comes to these when it sees them.
+SERVED_ON_STAND_BY = (Operation.OPTIMIZER_STEP, Operation.SKIPPED_BATCH)
+# Their askers use the tallies of whoever came, so they wait for ranks that may still come.
+_COLLECT_VALUES = (Operation.STEP_VALUE, Operation.EPOCH_VALUES, Operation.MONITOR)
+# Among questions that are asked at the same progress, the higher stands.
+_PRECEDENCE = {
+    Operation.EMPTY_BACKWARD: -5,
+    Operation.STOP: -4,
+    Operation.DRAW: -3,
+    Operation.STEP_VALUE: -2,
+    Operation.EPOCH_VALUES: -1,
+    Operation.NEXT_BATCH: 1,
+}
 
 
 class StepId(NamedTuple):
@@ -47,8 +78,10 @@ class Standing(NamedTuple):
     subject: int = 0
     step: StepId = StepId()
     # Since the last vote at which all ranks met:
-    progress: int = 0  # batches begun and ended, and optimizer steps
+    progress: int = 0  # the points of the loop that it has passed
     collectives: int = 0
+    notice: Any = None  # `Coordinator.notice`
+    detail: Any = None  # of a rank that shows itself
     # Of a rank in a backward:
     sits_out: bool = False  # it has no loss, and only stands by for the others' gradients
     # Of a rank that asks:
@@ -75,16 +108,22 @@ def outcome(row: Row, mine: Standing) -> Outcome:
         return Outcome.OUT_OF_STEP
     if mine.operation.is_binding:
         return Outcome.WAIT
-    if binding or any(each.gives_up for each in row if each[:2] == mine[:2]):
+    if any(each.gives_up for each in row if each[:2] == mine[:2]):
+        return Outcome.DROPPED
+    if mine.operation in _COLLECT_VALUES and any(each.operation is Operation.ELSEWHERE for each in row):
+        return Outcome.WAIT
+    asked_at = min(each.step for each in row if each[:2] == mine[:2])
+    is_unserved = mine.operation not in SERVED_ON_STAND_BY
+    if binding or any(is_unserved and each.operation is Operation.STAND_BY and each.step >= asked_at for each in row):
         return Outcome.DROPPED
     # Of rival questions the latest stands, as the others' ranks may still come to it. Rank 0 gives way in a tie.
-    questions = [each for each in row if each.operation is not Operation.ELSEWHERE]
+    questions = [each for each in row if each.operation not in _NO_QUESTIONS]
     latest = max(questions, key=lambda each: (*_lateness(each), row[each]))
     return Outcome.WAIT if latest[:2] == mine[:2] else Outcome.DROPPED
 
 
-def _lateness(question: Standing) -> tuple[bool, int, bool]:
-    return question.operation is Operation.END, question.progress, question.operation is not Operation.EMPTY_BACKWARD
+def _lateness(question: Standing) -> tuple[bool, int, int]:
+    return question.operation is Operation.END, question.progress, _PRECEDENCE.get(question.operation, 0)
 
 
 def looks_deadlocked(row: Row, trusts_counter: bool) -> bool:

@@ -7,6 +7,7 @@ from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
 from ..patching.messages import first_few, warn
 from ..reducer.dynamic_reducer import DynamicReducer
+from ..torch_versions import is_static
 from .parameter_counts import ParameterCounts
 
 _STEPS = 300
@@ -22,7 +23,8 @@ class UnusedParameters(FitListener):
     def on_reducer_installed(self, reducer: DynamicReducer) -> None:
         fit = self._fit
         has_report = any(isinstance(listener, ParameterCounts) for listener in fit.listeners)
-        is_wanted = not (self._steps or has_report or fit.wrapper.find_unused_parameters) and fit.trainer.is_global_zero
+        stock_tolerates = fit.wrapper.find_unused_parameters or is_static(fit.wrapper)
+        is_wanted = not (self._steps or has_report or stock_tolerates) and fit.trainer.is_global_zero
         self._watched = mask_of(reducer.index.parameters) if is_wanted else 0
 
     @override

@@ -1,20 +1,24 @@
-"""A distributed fit, as one rank sees it."""
+"""A distributed fit, as one rank sees it. A call of `validate`, `test` or `predict` is a fit that does not train."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+import threading
 from operator import attrgetter
 from typing import Any
 
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..control.coordinator import Coordinator
 from ..patching.messages import PREFIX
+from ..patching.targets import Method, Target
 from ..patching.wrapping import Wrapper, Wraps
 from ..reducer.autograd_hook import Driver
 from .listener import FitListener, all_of
-from .seams import Method, Seams, module_of
+from .seams import Seams, module_of
 
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
@@ -35,7 +39,10 @@ def lineage(value: Any, package: str = "") -> str:
 class Fit:
     coordinator: Coordinator  # from `on_fit_start` on
 
-    def __init__(self, trainer: Any, package: str, seams: Seams, mode: str, patches: list[str]) -> None:
+    def __init__(self, trainer: Any, package: str, seams: Seams, mode: str, patches: list[str], trains: bool) -> None:
+        self.trains = trains
+        self.has_met: bool | None = None  # None until the ranks have tried to
+        self._home = (os.getpid(), threading.get_ident())
         self.trainer, self.package, self.seams, self.mode, self.patches = trainer, package, seams, mode, patches
         # Lightning finds these anew each time, which is too slow for every step.
         self.module, self._has_automatic = module_of(trainer), self.find(seams.automatic)
@@ -73,11 +80,32 @@ class Fit:
     def wrap(self, method: Method, wrapper: Wrapper, wraps: Wraps | None = None) -> None:
         (wraps or self.wraps).wrap_method(self.find(method.holder), method.base.name, wrapper)
 
+    def wrap_target(self, target: Target, wrapper: Wrapper, wraps: Wraps | None = None) -> None:
+        """For every trainer of the process."""
+        (wraps or self.wraps).wrap_everywhere(target.owner(self.package), target.name, wrapper, self.package)
+
+    def is_mine(self, trainer: Any) -> bool:
+        return hasattr(trainer, "__dict__") and identity(trainer) == identity(self.trainer)
+
+    @property
+    def can_talk(self) -> bool:
+        """Whether the caller may put a question to all of the job's ranks. A loader worker or a thread may not."""
+        is_home = self._home == (os.getpid(), threading.get_ident())
+        return bool(self.has_met and is_home and 1 < self.coordinator.size == dist.get_world_size())
+
+    @property
+    def group(self) -> Any:
+        return self.wrapper.process_group if self.trains else dist.distributed_c10d._get_default_group()
+
+    @property
+    def device(self) -> Any:
+        return self.module.device if self.wrapper is None else self.wrapper.device
+
     @property
     def wrapper(self) -> Any:
         """The DistributedDataParallel, or None."""
         model = self.trainer.model
-        model = vars(model).get("_modules", {}).get("_orig_mod", model)  # under torch.compile
+        model = getattr(model, "__dict__", {}).get("_modules", {}).get("_orig_mod", model)  # under torch.compile
         return model if isinstance(model, DistributedDataParallel) else None
 
     @property
@@ -92,15 +120,38 @@ class Fit:
     def optimizers(self) -> list[Any]:
         return [unwrap_optimizer(optimizer) for optimizer in self.trainer.optimizers]
 
+    def schedulers(self) -> list[dict[str, Any]]:
+        """Lightning's record of each."""
+        return [each if isinstance(each, dict) else vars(each) for each in self.find(self.seams.log.schedulers)]
+
     def why_foreign(self) -> str | None:
-        """Why this fit's gradients are none of our business, if they are not."""
+        """Why this fit is none of our business, if it is not."""
         strategy = self.find(self.seams.strategy)
-        if self.wrapper is None:
+        if self.wrapper is None and (self.trains or "DDP" not in lineage(strategy)):
             return f"{type(strategy).__name__} does not use torch's DistributedDataParallel"
-        for part in (strategy, getattr(strategy, "ddp_plugin", None), self.find(self.seams.precision)):
-            if any(mark in lineage(part, self.package) for mark in _FOREIGN):
-                return f"{type(part).__name__} handles gradients in its own way"
-        return None
+        return _foreign_part(self.trainer, self.package, self.seams)
+
+
+def _foreign_part(trainer: Any, package: str, seams: Seams) -> str | None:
+    strategy = attrgetter(seams.strategy)(trainer)
+    for part in (strategy, getattr(strategy, "ddp_plugin", None), attrgetter(seams.precision)(trainer)):
+        if any(mark in lineage(part, package) for mark in _FOREIGN):
+            return f"{type(part).__name__} handles gradients in its own way"
+    return None
+
+
+def is_ordinary_ddp(trainer: Any, package: str, seams: Seams) -> bool:
+    """For what happens before a fit has begun, as when `configure_optimizers` asks for the number of batches."""
+    if not dist.is_initialized() or trainer.world_size <= 1:
+        return False
+    fit = running_fits.get(identity(trainer))
+    if fit and fit.has_met is not None:
+        return fit.can_talk
+    return "DDP" in lineage(attrgetter(seams.strategy)(trainer)) and not _foreign_part(trainer, package, seams)
+
+
+def talking_coordinator() -> Coordinator | None:
+    return next((fit.coordinator for fit in reversed(list(running_fits.values())) if fit.can_talk), None)
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:

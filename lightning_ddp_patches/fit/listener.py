@@ -27,6 +27,12 @@ class FitListener:
 
     def on_epoch_start(self) -> None: ...
 
+    def on_first_batch_due(self) -> None:
+        """An epoch is about to fetch it. Only `uneven_inputs` tells us."""
+
+    def on_batch(self, batch: Any, loader: int) -> None:
+        """Before a step of training or evaluation, and before `on_batch_start`."""
+
     def on_batch_start(self, index: int) -> None: ...
 
     def on_training_step(self) -> None:
@@ -57,6 +63,14 @@ class FitListener:
     def on_epoch_end(self) -> None:
         """Lightning 1.3 and 1.4 do not tell us."""
 
+    def on_epoch_done(self) -> None:
+        """After the epoch's hooks, validation and schedulers."""
+
+    def on_evaluation_start(self) -> None:
+        """Of a validation, a test or a prediction."""
+
+    def on_evaluation_end(self) -> None: ...
+
     def on_train_end(self) -> None:
         """Not on a rank that is leaving by an exception."""
 
@@ -68,6 +82,9 @@ class FitListener:
 
     def lets_parameters_change(self) -> bool:
         """Whether parameters may be unused, unfrozen and added."""
+        return False
+
+    def drives_static_graph(self) -> bool:
         return False
 
 

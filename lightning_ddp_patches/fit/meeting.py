@@ -23,13 +23,17 @@ class Meeting(FitListener):
 
     def __init__(self, fit: Fit, settings: str, listeners: Callable[[], Sequence[FitListener]]) -> None:
         self._fit, self._listeners = fit, listeners
-        self._roll_call = RollCall(dist.distributed_c10d._get_default_group(), "fit", settings)
+        self._roll_call = RollCall(
+            dist.distributed_c10d._get_default_group(), "fit" if fit.trains else "evaluation", settings
+        )
         self._at_barrier = Wraps()
         self._is_due = True
 
     def call(self) -> None:
         fit = self._fit
-        self._roll_call.answer()
+        # An evaluation may have no barrier at all, and then it leaves nothing in the store.
+        if fit.trains:
+            self._roll_call.answer()
         self._at_barrier.wrap_method(fit.find(fit.seams.strategy), "barrier", self._barrier)
         fit.cleanup.callback(self._at_barrier.undo)
         fit.add_listeners(self)
@@ -40,6 +44,8 @@ class Meeting(FitListener):
             self._hold(_SECONDS_WITHOUT_BARRIER)
 
     def _barrier(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_due and not self._fit.trains:
+            self._roll_call.answer()
         result = wrapped(*args, **kwargs)
         if self._is_due:
             self._hold(_SECONDS_AFTER_BARRIER)
@@ -47,24 +53,26 @@ class Meeting(FitListener):
 
     def _hold(self, patience: float) -> None:
         fit, self._is_due = self._fit, False
+        fit.has_met = False
         self._at_barrier.undo()
         is_complete, complaint = self._roll_call.attendance(patience)
         if is_complete:
             complaint = connect_fit(fit)
             if complaint is None:
+                fit.has_met = True
                 fit.add_listeners(*self._listeners())
                 fit.tell.on_fit_start()
                 return
-            complaint = complaint if fit.wrapper.process_group.rank() == 0 else None
+            complaint = complaint if fit.group.rank() == 0 else None
         is_fatal = fit.mode != "on"
-        if complaint or is_fatal:
+        if (complaint and fit.trains) or is_fatal:
             complain(f"this fit is left stock on every rank: {complaint or 'another rank says why'}.", is_fatal)
 
 
 def connect_fit(fit: Fit) -> str | None:
     """Give the fit a coordinator for its wrapper's ranks. Returns why it has none, alike on each of them."""
     try:
-        fit.coordinator = connect(fit.wrapper.process_group, fit.wrapper.device)
+        fit.coordinator = connect(fit.group, fit.device)
     except CannotConnect as error:
         return str(error)
     fit.cleanup.callback(fit.coordinator.close)

@@ -11,14 +11,18 @@ from ..torch_versions import grad_scaler_class, never_compiled
 from .fit import Fit, identity, running_fits, unwrap_optimizer
 from .listener import FitListener, override
 
+_EVALUATIONS = ("validation", "test", "predict")
 _MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
     "on_train_start": lambda fit, _: fit.tell.on_train_start(),
     "on_train_epoch_start": lambda fit, _: fit.tell.on_epoch_start(),
-    "on_train_batch_start": lambda fit, args: fit.tell.on_batch_start(_batch_index(args)),
+    "on_train_batch_start": lambda fit, args: _start_batch(fit, args),
     "on_before_backward": lambda fit, _: fit.tell.on_before_backward(),
     "on_train_batch_end": lambda fit, _: fit.tell.on_batch_end(),
     "on_train_epoch_end": lambda fit, _: fit.tell.on_epoch_end(),
     "on_train_end": lambda fit, _: None if fit.is_interrupted else fit.tell.on_train_end(),
+    **{f"on_{stage}_start": lambda fit, _: fit.tell.on_evaluation_start() for stage in _EVALUATIONS},
+    **{f"on_{stage}_batch_start": lambda fit, args: _show_batch(fit, args) for stage in _EVALUATIONS},
+    **{f"on_{stage}_end": lambda fit, _: fit.tell.on_evaluation_end() for stage in _EVALUATIONS},
 }
 
 
@@ -32,8 +36,13 @@ def hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[s
     return wrapped(*args, **kwargs)
 
 
-def _batch_index(args: tuple[Any, ...]) -> int:
-    return args[1] if len(args) > 1 and isinstance(args[1], int) else 0
+def _show_batch(fit: Fit, args: tuple[Any, ...]) -> None:
+    fit.tell.on_batch(args[0] if args else None, args[2] if len(args) > 2 and isinstance(args[2], int) else 0)
+
+
+def _start_batch(fit: Fit, args: tuple[Any, ...]) -> None:
+    _show_batch(fit, args)
+    fit.tell.on_batch_start(args[1] if len(args) > 1 and isinstance(args[1], int) else 0)
 
 
 class StepTracker(FitListener):
@@ -54,10 +63,31 @@ class StepTracker(FitListener):
         coordinator.advance(StepId(*coordinator.step[:2], has_ended=True))
 
     @override
+    def on_evaluation_start(self) -> None:
+        self._fit.coordinator.advance()
+
+    @override
     def on_train_end(self) -> None:
         """A rank that still waits in a backward learns here that it waits in vain."""
         fit = self._fit
         fit.has_ended_together = bool(fit.coordinator.ask(Operation.END, patience=fit.patience).result)
+
+
+class EpochObserver(FitListener):
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    @override
+    def on_fit_start(self) -> None:
+        epoch = self._fit.seams.loop.epoch_done
+        if not epoch.base.flaw(self._fit.package):
+            self._fit.wrap(epoch, self._epoch)
+
+    def _epoch(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = wrapped(*args, **kwargs)
+        self._fit.coordinator.advance()
+        self._fit.tell.on_epoch_done()
+        return result
 
 
 class BackwardObserver(FitListener):

@@ -9,6 +9,7 @@ from ..reducer.backward_pass import Claim
 from ..reducer.construction import Construction, verified_construction
 from ..reducer.eligibility import why_not_understood, why_tied_to_torch
 from ..reducer.shim import CannotInstall, ReducerShim, is_driven
+from ..torch_versions import is_static
 from .driver import LightningDriver, claim_of_patches
 from .fit import Fit
 from .listener import FitListener, override
@@ -33,6 +34,10 @@ class ReducerSetup(FitListener):
     def on_fit_start(self) -> None:
         self._fit.cleanup.callback(self._uninstall)
         self._agree()
+
+    @override
+    def on_first_batch_due(self) -> None:
+        self.on_batch_start(0)
 
     @override
     def on_batch_start(self, index: int) -> None:
@@ -78,6 +83,8 @@ class ReducerSetup(FitListener):
         reason = why_tied_to_torch(wrapper)
         if reason:
             return reason
+        if is_static(wrapper) and not any(listener.drives_static_graph() for listener in fit.listeners):
+            return "it uses static_graph=True, and static_graph is not applied"
         if claim_of_patches(fit) is Claim.NEVER:
             return f"{'automatic' if fit.is_automatic else 'manual'}_backward is not applied"
         if not lets_parameters_change and not wrapper.find_unused_parameters:

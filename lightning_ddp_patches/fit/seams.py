@@ -7,20 +7,16 @@ from typing import Any, Callable, NamedTuple
 
 from packaging.version import Version
 
-from ..patching.targets import Target
-from ..patching.versions import Releases
+from ..patching.targets import Method, Target
+from ..patching.versions import Releases, row_for
+from .data_seams import DATA_SEAMS, DataSeams
+from .log_seams import LOG_SEAMS, LogSeams
+from .loop_seams import LOOP_SEAMS, LoopSeams
 
 SUPPORTED_LIGHTNING = Releases("1.0")
 TESTED_LIGHTNING = Releases("1.0", "2.7")
 SUPPORTED_TORCH = Releases("1.7")
 TESTED_TORCH = Releases("1.7", "2.14")
-
-
-class Method(NamedTuple):
-    """A method of a live object. It is wrapped on that object's own class, so overrides are covered."""
-
-    holder: str  # attribute path from the trainer
-    base: Target
 
 
 class Seams(NamedTuple):
@@ -38,6 +34,10 @@ class Seams(NamedTuple):
     automatic: str  # the object that has `automatic_optimization`
     rejects_none: bool = False  # raises if `training_step` returns None on several ranks
     stage: Target | None = None  # a run that also evaluates and predicts, and has a barrier that the loop may lack
+    # These have tables of their own.
+    loop: LoopSeams = LOOP_SEAMS["1.0"]
+    data: DataSeams = DATA_SEAMS["1.0"]
+    log: LogSeams = LOG_SEAMS["1.0"]
 
 
 def _forget_in_batch_outputs(_: Any, result: Any, stand_ins: list[Any]) -> None:
@@ -126,7 +126,8 @@ _BY_FIRST_RELEASE = {
 
 
 def seams_of(release: Version) -> Seams:
-    return [seams for first, seams in _BY_FIRST_RELEASE.items() if Version(first) <= release][-1]
+    loop, data, log = row_for(release, LOOP_SEAMS), row_for(release, DATA_SEAMS), row_for(release, LOG_SEAMS)
+    return row_for(release, _BY_FIRST_RELEASE)._replace(loop=loop, data=data, log=log)
 
 
 def fit_targets(seams: Seams) -> list[Target]:

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from .data.exact_evaluation import ExactEvaluation
+from .data.keep_order import KeepOrder
+from .data.rank_seeds import RankSeeds
+from .data.samplers import Samplers
+from .data.set_epoch import SetEpoch
+from .data.uneven_inputs import UnevenInputs
 from .gradients.automatic_backward import AutomaticBackward
 from .gradients.manual_backward import ManualBackward
 from .gradients.model_to_device import ModelToDevice
 from .gradients.rebuild_buckets import RebuildBuckets
 from .gradients.skipped_batch import SkippedBatch
 from .gradients.spawn_memory import SpawnMemory
+from .gradients.static_graph import StaticGraph
+from .metrics.logged_values import LoggedValues
+from .metrics.monitored_values import MonitoredValues
+from .metrics.stop_together import StopTogether
 from .patch import Patch
 
 PATCHES: list[type[Patch]] = [
@@ -17,4 +27,14 @@ PATCHES: list[type[Patch]] = [
     SkippedBatch,
     ModelToDevice,
     SpawnMemory,
+    StaticGraph,
+    Samplers,
+    SetEpoch,
+    UnevenInputs,
+    LoggedValues,
+    MonitoredValues,
+    StopTogether,
+    RankSeeds,
+    KeepOrder,
+    ExactEvaluation,
 ]

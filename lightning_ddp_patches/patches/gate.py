@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..fit.seams import SUPPORTED_LIGHTNING, SUPPORTED_TORCH, TESTED_LIGHTNING, Seams, seams_of
-from ..patching.settings import MODE_VARIABLE, SKIP_VARIABLE, Settings
+from ..patching.settings import ENABLE_VARIABLE, MODE_VARIABLE, SKIP_VARIABLE, Settings
 from ..patching.targets import Target
 from ..patching.versions import release_of
 from . import PATCHES
@@ -48,6 +48,8 @@ class Gate:
             return Verdict(SWITCHED_OFF, f"{MODE_VARIABLE}={settings.mode}")
         if patch.name in settings.skipped:
             return Verdict(SWITCHED_OFF, f"named in {SKIP_VARIABLE}")
+        if patch.is_opt_in and patch.name not in settings.enabled:
+            return Verdict(SWITCHED_OFF, f"not named in {ENABLE_VARIABLE}")
         if self.release and SUPPORTED_LIGHTNING.holds(self.release) and not patch.releases.holds(self.release):
             return Verdict(NOT_NEEDED, f"the fault is in releases {patch.releases}")
         flaw = self.flaw(patch.targets(self.seams)) if self.seams else self.unsupported

@@ -16,8 +16,11 @@ class Patch(FitListener):
     """Each rank of a distributed fit makes one, which hears the moments that it overrides."""
 
     name: ClassVar[str]
+    repairs: ClassVar[str]  # in a few words
     releases: ClassVar[Releases]  # of Lightning, that have the fault
     needs_one_of: ClassVar[tuple[str, ...]] = ()
+    is_opt_in: ClassVar[bool] = False
+    also_evaluates: ClassVar[bool] = False  # it hears `validate`, `test` and `predict` too
 
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
@@ -28,5 +31,5 @@ class Patch(FitListener):
         return fit_targets(seams)
 
     @staticmethod
-    def install(package: str, wraps: Wraps) -> None:
+    def install(package: str, seams: Seams, wraps: Wraps) -> None:
         """When Lightning is imported. What is wrapped here acts whether or not the other ranks have the package."""

@@ -1,4 +1,4 @@
-"""The two environment variables."""
+"""The environment variables."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 MODE_VARIABLE = "LIGHTNING_DDP_PATCHES"
 SKIP_VARIABLE = "LIGHTNING_DDP_PATCHES_SKIP"
+ENABLE_VARIABLE = "LIGHTNING_DDP_PATCHES_ENABLE"
 MODES = ("on", "off", "audit", "strict")
 _SYNONYMS = {"": "on", "1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
@@ -14,6 +15,7 @@ _SYNONYMS = {"": "on", "1": "on", "true": "on", "yes": "on", "0": "off", "false"
 class Settings(NamedTuple):
     mode: str
     skipped: frozenset[str]
+    enabled: frozenset[str]
 
     @property
     def repairs(self) -> bool:
@@ -31,12 +33,18 @@ def read_mode() -> str:
 
 def read_settings(patch_names: list[str]) -> Settings:
     mode = read_mode()
-    skipped = os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split()
-    unknown = [name for name in skipped if name not in patch_names]
+    skipped = _read_names(SKIP_VARIABLE, patch_names, mode)
+    enabled = _read_names(ENABLE_VARIABLE, [*patch_names, "all"], mode)
+    return Settings(mode, skipped, frozenset(patch_names) if "all" in enabled else enabled)
+
+
+def _read_names(variable: str, valid: list[str], mode: str) -> frozenset[str]:
+    names = os.environ.get(variable, "").lower().replace(",", " ").split()
+    unknown = [name for name in names if name not in valid]
     # `off` is the way out of any trouble, this one included.
     if unknown and mode != "off":
         raise ValueError(
-            f"{SKIP_VARIABLE} names no patch called {', '.join(map(repr, unknown))}. "
-            f"The valid names are: {', '.join(patch_names)}."
+            f"{variable} names no patch called {', '.join(map(repr, unknown))}. "
+            f"The valid names are: {', '.join(valid)}."
         )
-    return Settings(mode, frozenset(skipped))
+    return frozenset(names)

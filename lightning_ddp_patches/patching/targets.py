@@ -33,3 +33,10 @@ class Target(NamedTuple):
         except (TypeError, ValueError):
             return f"{label} is not a function that takes {self.arity} positional arguments"
         return None
+
+
+class Method(NamedTuple):
+    """A method of a live object. It is wrapped on that object's own class, so overrides are covered."""
+
+    holder: str  # attribute path from the trainer
+    base: Target

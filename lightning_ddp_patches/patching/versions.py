@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from packaging.version import Version
+
+_Row = TypeVar("_Row")
 
 
 def release_of(version: object) -> Version | None:
@@ -23,3 +25,7 @@ class Releases(NamedTuple):
 
     def __str__(self) -> str:
         return f"from {self.first}" + (f" and before {self.before}" if self.before else "")
+
+
+def row_for(release: Version, by_first_release: dict[str, _Row]) -> _Row:
+    return [row for first, row in by_first_release.items() if Version(first) <= release][-1]

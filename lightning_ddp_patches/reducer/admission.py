@@ -94,7 +94,7 @@ class Admission:
         wanted, held = set(map(id, applicants)), map(parameters_of, self._optimizers())
         if any(self._index.slots(each) and not wanted.isdisjoint(map(id, each)) for each in held):
             return True
-        result, row = coordinator.ask(Operation.NEW_PARAMETERS)
+        result, row, _ = coordinator.ask(Operation.NEW_PARAMETERS)
         if result or any(each.sits_out for each in row):
             return True
         self._keep_local(applicants)

@@ -71,6 +71,11 @@ class DynamicReducer:
         """Backward raised here, and the other ranks wait for another try."""
         return self._suspended is not None
 
+    @property
+    def has_collectives(self) -> bool:
+        """Some backward has had collectives of its own, as far as the group's counter tells."""
+        return self._planner.has_collectives and self.coordinator.counts_collectives
+
     def sees(self, graph: Graph) -> bool:
         return bool(self._reach(graph).visible)
 

@@ -14,7 +14,6 @@ from .parameters import is_ordinary
 
 # Attributes that are absent or false on a wrapper that we understand.
 _FEATURES = {
-    "static_graph": "static_graph=True",
     "mixed_precision": "DDP's own mixed_precision",
     "_delay_all_reduce_params": "delayed all-reduce",
     "_use_python_reducer": "the Python reducer",

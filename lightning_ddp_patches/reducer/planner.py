@@ -17,7 +17,7 @@ class Planner:
         self._coordinator, self._layout = coordinator, layout
         self._as_views, self._finds_unused = as_views, finds_unused
         self._history = PlanHistory()  # agreed between the ranks
-        self._has_collectives = False  # agreed too: some backward has had collectives of its own
+        self.has_collectives = False  # agreed too: some backward has had collectives of its own
         self._predictor = GradientPredictor()  # this rank's own
 
     @property
@@ -45,7 +45,7 @@ class Planner:
             buckets=mask_of([bucket.index for bucket in self._layout.needed_for(slots)]),
             signature=both_ways(reach.signature),
             hides_gradients=expected is not reach.visible,
-            may_communicate=self._has_collectives or backward.has_company or self._predictor.has_new_function(reach),
+            may_communicate=self.has_collectives or backward.has_company or self._predictor.has_new_function(reach),
             parameters_moved=parameters_moved,
         )
         with phase("start_vote"):
@@ -57,7 +57,7 @@ class Planner:
         if backward.claim is Claim.ALWAYS or reach is None:
             return backward.claim is Claim.ALWAYS
         # A rank must not enter a collective inside backward while the others wait for it in a vote.
-        may_block = self._has_collectives and reach.functions and backward.graph.inputs is None
+        may_block = self.has_collectives and reach.functions and backward.graph.inputs is None
         if may_block and backward.claim is Claim.IF_REACHED_OR_PLACEHOLDER:
             return True
         return bool(reach.visible or self._predictor.expect(reach))
@@ -72,9 +72,9 @@ class Planner:
             self._predictor.learn(backward.reach, backward.arrivals)
         if layout_changed or vote.parameters_changed:
             self._history.clear()
-        self._has_collectives |= bool(vote.had_collectives)
+        self.has_collectives |= bool(vote.had_collectives)
         # A wrong plan cannot be taken back where a hook has seen it, or views have lost the local gradients to it.
-        must_vote = self._has_collectives or vote.has_hook or self._as_views or vote.parameters_changed
+        must_vote = self.has_collectives or vote.has_hook or self._as_views or vote.parameters_changed
         is_steady = vote.ranks_were_alike and result.same_step and is_unanimous(result.epoch_lengths) and not must_vote
         needed = [bucket.index for bucket in self._layout.needed_for(vote.dense)]
         plan = Plan(needed, backward.arrivals, "steady, with no vote", is_steady=True) if is_steady else None

@@ -19,9 +19,11 @@ from ..torch_versions import (
     SINK_LEADING_ARGUMENTS,
     build_stock_reducer,
     is_in_distributed_autograd,
+    is_static,
     listed_hooks,
     native_buckets,
     never_compiled,
+    restart_static_graph,
 )
 from .buckets import Transport
 from .comm_hooks import CommHook, HookBucket, SealedHook, follows_reducer, has_hook, known_hook, remember_hook
@@ -117,6 +119,8 @@ class ReducerShim:
         # A parameter that is toggled off just now belongs in the reducer too.
         with trainable(list(filter(can_have_gradient, self._averaged))):
             build_stock_reducer(ddp)
+        if is_static(ddp):
+            restart_static_graph(ddp)
         if hook:
             dist._register_comm_hook(ddp.reducer, *hook)
         return ddp.reducer
@@ -188,7 +192,7 @@ def _backward_stats(shim: ReducerShim) -> list[Any]:
 
 _IDLE_METHODS = (
     *("prepare_for_forward", "save_thread_local_state", "set_logger", "_check_reducer_finalized", "_reset_state"),
-    *("_set_ddp_runtime_logging_sample_rate", "_push_all_rebuilt_params"),
+    *("_set_ddp_runtime_logging_sample_rate", "_push_all_rebuilt_params", "_set_static_graph", "_delay_all_reduce"),
 )
 _READS: dict[str, Callable[[ReducerShim], Any]] = {
     "get_backward_stats": _backward_stats,
@@ -196,7 +200,7 @@ _READS: dict[str, Callable[[ReducerShim], Any]] = {
     "_get_zeros_like_grad_buckets": _blank_buckets,
     "_get_local_used_map": _used_map,
     "_get_local_used_maps": lambda shim: [_used_map(shim)],
-    "_ddp_graph_static": lambda shim: False,
+    "_ddp_graph_static": lambda shim: is_static(shim.wrapper),
 }
 
 
@@ -207,7 +211,7 @@ class _LoggerShim:
         self._shim = shim
         self._data = SimpleNamespace(strs_map=dict(data.strs_map), ints_map=dict(data.ints_map))
 
-    set_runtime_stats_and_log = _nothing
+    set_runtime_stats_and_log = _set_static_graph = _nothing
 
     def set_error_and_log(self, error: str) -> None:
         self._data.strs_map["error"], self._data.ints_map["has_error"] = error, 1
@@ -233,7 +237,7 @@ class _LoggerShim:
 def _need(method: str) -> str:
     if method in ("_set_forward_pass_work_handle", "_set_uneven_input_join"):
         return "it is inside Join"
-    return "it uses static_graph=True" if method == "_set_static_graph" else f"{method} needs torch's reducer"
+    return f"{method} needs torch's reducer"
 
 
 def is_driven(ddp: Any) -> bool:
@@ -250,6 +254,13 @@ def _sink(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     # Users count on the copy that the node makes, and change outputs in place.
     outputs, copies = args[SINK_LEADING_ARGUMENTS:], getattr(owner, "_ddp_sink_clone", True)
     return tuple(each.clone() if copies and getattr(each, "grad_fn", None) else each for each in outputs)
+
+
+def _broadcast(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Through aliases, or a second `forward` would count as changing the buffers that the first has saved."""
+    if args and is_driven(ddp):
+        args = ([each.data for each in args[0]], *args[1:])
+    return wrapped(*args, **kwargs)
 
 
 def _building_reducer(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -270,6 +281,7 @@ def _logging_data(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 def _install(wraps: Wraps) -> None:
     wraps.wrap(DistributedDataParallel, "_ddp_init_helper", _building_reducer)
+    wraps.wrap(DistributedDataParallel, "_distributed_broadcast_coalesced", never_compiled(_broadcast))
     sink = getattr(sys.modules["torch.nn.parallel.distributed"], "_DDPSink", None)
     if sink:
         wraps.wrap(sink, "apply", never_compiled(_sink))

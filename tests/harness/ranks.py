@@ -41,9 +41,9 @@ class Rank(NamedTuple):
         return [message for message in self.warnings if words in message]
 
 
-def switch(mode="on", skip=""):
+def switch(mode="on", skip="", enable=""):
     """Apply the package anew, as an import with these settings would."""
-    os.environ.update(LIGHTNING_DDP_PATCHES=mode, LIGHTNING_DDP_PATCHES_SKIP=skip)
+    os.environ.update(LIGHTNING_DDP_PATCHES=mode, LIGHTNING_DDP_PATCHES_SKIP=skip, LIGHTNING_DDP_PATCHES_ENABLE=enable)
     undo()
     _startup.installations.clear()
     _startup.watch()

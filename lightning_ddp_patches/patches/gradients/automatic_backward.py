@@ -12,6 +12,7 @@ from ..patch import Patch
 
 class AutomaticBackward(Patch):
     name = "automatic_backward"
+    repairs = "gradients that DDP does not foresee"
     releases = Releases("1.0")
 
     @override

@@ -44,6 +44,7 @@ class _Seen(enum.Flag):
 
 class ManualBackward(Patch):
     name = "manual_backward"
+    repairs = "gradients under manual optimization"
     releases = Releases("1.0")
 
     def __init__(self, fit: Fit) -> None:
@@ -135,7 +136,7 @@ class ManualBackward(Patch):
         coordinator = driver.reducer.coordinator
         while self._empty_backwards:
             self._empty_backwards -= 1
-            result, row = coordinator.ask(Operation.EMPTY_BACKWARD, bool(self._overdue))
+            result, row, _ = coordinator.ask(Operation.EMPTY_BACKWARD, bool(self._overdue))
             is_awaited = any(each.operation.is_binding and each.progress <= coordinator.progress for each in row)
             if is_awaited or (result and any(result.words)):
                 driver.flush()
@@ -174,7 +175,7 @@ class ManualBackward(Patch):
         # Where `manual_backward` has just had the ranks together, one that does not follow soon is not merely slow.
         were_together = _Seen.MANUAL_IN_THIS_BATCH in self._seen and _Seen.LAST_WAS_LOCAL not in self._seen
         was_answered = self._unanswered.get(question) == 0
-        result, _ = reducer.coordinator.ask(
+        result, *_ = reducer.coordinator.ask(
             Operation.OPTIMIZER_STEP,
             *(bool(bare), is_due, both_ways(hash((*bare, *sums)))),
             subject=subject,

@@ -61,6 +61,7 @@ def _has_len_all_ranks(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict
 
 class ModelToDevice(Patch):
     name = "model_to_device"
+    repairs = '"Tensors must be CUDA and dense"'
     releases = Releases("1.5", "1.8")
 
     @staticmethod
@@ -70,5 +71,5 @@ class ModelToDevice(Patch):
 
     @staticmethod
     @override
-    def install(package: str, wraps: Wraps) -> None:
+    def install(package: str, seams: Seams, wraps: Wraps) -> None:
         wraps.wrap_everywhere(_TARGET.owner(package), _TARGET.name, _has_len_all_ranks, package)

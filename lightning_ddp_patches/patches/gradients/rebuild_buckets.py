@@ -13,6 +13,7 @@ from ..patch import Patch
 
 class RebuildBuckets(Patch):
     name = "rebuild_buckets"
+    repairs = "unused, unfrozen and added parameters"
     releases = Releases("1.0")
     needs_one_of = ("manual_backward", "automatic_backward")
 

@@ -24,6 +24,7 @@ _NONE = object()  # carries a None past Lightning's check
 
 class SkippedBatch(Patch):
     name = "skipped_batch"
+    repairs = "a training_step that returns None"
     releases = Releases("1.0")
     needs_one_of = ("automatic_backward",)
 
@@ -70,7 +71,7 @@ class SkippedBatch(Patch):
             return False
         reducer = driver.reducer
         has_gradients = bool(reducer.local.slots() or reducer.admission.applicants())
-        all_skip, row = reducer.coordinator.ask(Operation.SKIPPED_BATCH, has_gradients)
+        all_skip, row, _ = reducer.coordinator.ask(Operation.SKIPPED_BATCH, has_gradients)
         if all_skip and any(all_skip.words):
             driver.flush()  # the optimizer still steps, on what earlier batches accumulated
         # A last batch that only this rank has is no harm if it is skipped.

@@ -18,6 +18,7 @@ from ..patch import Patch
 
 class SpawnMemory(Patch):
     name = "spawn_memory"
+    repairs = "CPU ranks that share their weights' memory"
     releases = Releases("1.0", "2.0.8")
 
     @override

@@ -1,0 +1,46 @@
+"""Sends one rank's Python value to the others, with its tensors going over the job's process group."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+from .coordinator import Coordinator
+
+
+def broadcast(value: Any, source: int, coordinator: Coordinator, group: Any, device: torch.device) -> Any:
+    """An exchange. A tensor arrives on the CPU if it left from there, and otherwise on `device`."""
+    tensors: list[torch.Tensor] = []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            if not torch.is_tensor(part) or part.layout != torch.strided:
+                return None
+            tensors.append(part.detach())
+            return tuple(part.shape), str(part.dtype).partition(".")[2], part.device.type == "cpu"
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, description: Any) -> torch.Tensor:
+            shape, dtype, is_on_cpu = description
+            tensor = carry(torch.empty(shape, dtype=getattr(torch, dtype), device=device))
+            return tensor.cpu() if is_on_cpu else tensor
+
+    def carry(tensor: torch.Tensor) -> torch.Tensor:
+        # Old back ends take neither booleans nor complex numbers.
+        plain = tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor
+        if plain.numel():
+            group.broadcast(torch.view_as_real(plain) if plain.is_complex() else plain, source).wait()
+        return plain.to(tensor.dtype)
+
+    outline = io.BytesIO()
+    if coordinator.rank == source:
+        Packer(outline).dump(value)
+    packed = coordinator.exchange(outline.getvalue(), max)
+    if coordinator.rank != source:
+        return Unpacker(io.BytesIO(packed)).load()
+    for tensor in tensors:
+        carry(tensor.to(device).contiguous())
+    return value

@@ -1,0 +1,1 @@
+"""Patches for which samples the ranks see."""

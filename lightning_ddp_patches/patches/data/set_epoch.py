@@ -1,0 +1,118 @@
+"""Lightning calls `set_epoch` only on some samplers, so the others give every epoch the same order.
+
+From 2.1 it also makes the first iterator before that call, and a loader with workers then resumes with
+the order of epoch 0. We tell the samplers that Lightning passes over, before the user's own hooks can.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from ...fit.fit import Fit
+from ...fit.listener import override
+from ...fit.loader_requests import LoaderRequest, on_each_loader
+from ...fit.seams import Seams, fit_targets
+from ...patching.targets import Target
+from ...patching.versions import Releases
+from ...sampling import loaders
+from ..patch import Patch
+
+_as_we_left: weakref.WeakValueDictionary[tuple[int, int | None], Any] = weakref.WeakValueDictionary()  # by id and epoch
+
+
+class SetEpoch(Patch):
+    name = "set_epoch"
+    repairs = "epochs that repeat an order"
+    releases = Releases("1.0")
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._told: int | None = None
+        self._fetched_for: int | None = 0  # the epoch of the early iterator, until the first epoch has begun
+
+    @staticmethod
+    @override
+    def targets(seams: Seams) -> list[Target]:
+        return [*fit_targets(seams), seams.loop.feed.base, seams.data.prepare]
+
+    @override
+    def on_fit_start(self) -> None:
+        fit = self.fit
+        if fit.seams.data.fetches_before_epoch:
+            on_each_loader(fit.package, fit.seams, fit.wraps, self._prepare)
+            fit.wrap(fit.seams.loop.feed, self._feed)
+
+    @override
+    def on_epoch_start(self) -> None:
+        fit = self.fit
+        self._told = epoch = fit.find(fit.seams.loop.epoch)
+        told = {id(_receiver(each)) for each in fit.seams.data.told_of_epoch(fit.trainer)}
+        for loader in loaders.loaders_in(fit.trainer.train_dataloader):
+            _tell_inner(loader, epoch, told, may_have_heard=False)
+
+    def _prepare(self, request: LoaderRequest, loader: Any) -> Any:
+        result, epoch = request.stock(loader), self.fit.find(self.fit.seams.loop.epoch)
+        if request.is_training and self.fit.is_mine(request.trainer) and self._fetched_for is not None:
+            self._fetched_for = epoch
+            if epoch and _draws_early(result):
+                _tell_inner(result, epoch, set(), may_have_heard=False)
+        return result
+
+    def _feed(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fit, fetched_for, self._fetched_for = self.fit, self._fetched_for, None
+        if self._told != fit.find(fit.seams.loop.epoch):  # an epoch that is resumed has no start
+            self.on_epoch_start()
+        if fetched_for in (None, self._told) or not args:
+            return wrapped(*args, **kwargs)
+        fetcher, leaves = args[0], loaders.loaders_in(fit.trainer.train_dataloader)
+        early = fetcher.combined_loader._iterator
+        result = wrapped(*args, **kwargs)
+        is_stale = fetcher.combined_loader._iterator is early and any(map(_draws_early, leaves))
+        if is_stale and not any(hasattr(each, "load_state_dict") for each in leaves):  # which it has used up
+            iter(fetcher)
+            fetcher.fetched += fit.find(str(fit.seams.loop.batches_begun))
+        return result
+
+
+def _draws_early(loader: Any) -> bool:
+    is_eager = loader.num_workers > 0 or loader.batch_sampler is None or loaders.has_own_batches(loader)
+    return is_eager and any(_receiver(each) is not None for each in loaders.samplers_in(loader))
+
+
+def _receiver(sampler: Any) -> Any:
+    """The object that hears `sampler.set_epoch`, or None."""
+    method = getattr(sampler, "set_epoch", None)
+    return getattr(method, "__self__", sampler) if callable(method) else None
+
+
+def _tell_inner(holder: Any, epoch: int, told: set[int], may_have_heard: bool) -> None:
+    """`may_have_heard` through the `set_epoch` of an outer sampler."""
+    for sampler in loaders.inner_samplers(holder):
+        receiver = _receiver(sampler)
+        if receiver is not None and id(receiver) not in told and _needs_telling(receiver, epoch, may_have_heard):
+            told.add(id(receiver))
+            _as_we_left.pop((id(receiver), _epoch_of(receiver)), None)
+            receiver.set_epoch(epoch)
+            if hasattr(receiver, "__weakref__"):
+                _as_we_left[id(receiver), _epoch_of(receiver)] = receiver
+        is_torchs = getattr(type(receiver), "set_epoch", None) is DistributedSampler.set_epoch
+        passes_on = receiver is not None and id(receiver) in told and not is_torchs
+        _tell_inner(sampler, epoch, told, may_have_heard or passes_on)
+
+
+def _needs_telling(sampler: Any, epoch: int, may_have_heard: bool) -> bool:
+    if loaders.is_torchs_random(loaders.wrapped_sampler(sampler)):
+        return False  # it draws anew each epoch, and keeps stock's order
+    current = _epoch_of(sampler)
+    if current is None or current == epoch:
+        return not may_have_heard
+    # Any other value is the user's doing, or the sampler's own.
+    return current <= 0 or _as_we_left.get((id(sampler), current)) is sampler
+
+
+def _epoch_of(sampler: Any) -> int | None:
+    value = getattr(sampler, "epoch", getattr(sampler, "_epoch", None))
+    return value if isinstance(value, int) else None

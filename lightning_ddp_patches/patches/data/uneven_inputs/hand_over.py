@@ -1,0 +1,112 @@
+"""At a batch's end, gives the ranks that stood by what `training_step` changed on the others."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from ....control.bits import members_of
+from ....control.broadcast import broadcast
+from ....control.standings import Operation
+from ....fit.fit import Fit
+from ....reducer.checksum import checksum
+from ....reducer.parameters import ignored_by, is_ordinary, parameters_of, unignored_parameters
+
+
+class HandOver:
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._stepped: list[int] = []  # optimizers, in this batch
+        self._frozen_sums: dict[str, int] | None = None  # when the first rank ran out
+
+    def note_step(self, optimizer: Any) -> None:
+        self._stepped += [n for n, each in enumerate(self._fit.optimizers()) if each is optimizer]
+
+    def forget_steps(self) -> None:
+        self._stepped = []
+
+    def reset(self) -> None:
+        self._frozen_sums = None
+
+    def run(self, is_idle: bool, is_last: bool) -> None:
+        fit, coordinator = self._fit, self._fit.coordinator
+        if self._frozen_sums is None:
+            self._frozen_sums = {name: checksum(each) for name, each in self._frozen().items()}
+        words = ((not is_idle) << coordinator.rank, is_idle, is_last)
+        result = coordinator.ask(Operation.HAND_OVER, *words, subject=coordinator.step.batch).result
+        if not result or not result.words[0] or not result.words[1]:
+            return
+        source, is_last = members_of(result.words[0])[0], bool(result.words[2])
+        # DDP takes the buffers from rank 0, which would undo what the ranks with data put in them.
+        with_buffers = source != 0 and fit.wrapper.broadcast_buffers
+        if fit.is_automatic and not (with_buffers or is_last):
+            return
+        mine = self._collect(with_buffers, is_last) if coordinator.rank == source else None
+        state = broadcast(mine, source, coordinator, fit.group, fit.device)
+        if is_idle:
+            with torch.no_grad():
+                self._adopt(state)
+
+    def _collect(self, with_buffers: bool, is_last: bool) -> dict[str, Any]:
+        fit, sums = self._fit, self._frozen_sums or {}
+        state: dict[str, Any] = {"tensors": dict(self._buffers()) if with_buffers else {}}
+        if is_last or not fit.is_automatic:  # such as a moving average of the weights
+            frozen = self._frozen().items()
+            state["tensors"].update({name: each for name, each in frozen if sums.get(name) != checksum(each)})
+        if not fit.is_automatic and self._stepped:
+            slots = {id(each): slot for slot, each in self._averaged().items()}
+            state["stepped"], state["weights"] = self._stepped, self._averaged()
+            state["optimizers"] = [
+                {slots[id(each)]: dict(values) for each, values in optimizer.state.items() if id(each) in slots}
+                for optimizer in fit.optimizers()
+            ]
+        if not fit.is_automatic:
+            state["parts"] = [part.state_dict() for part in self._stateful_parts()]
+            state["groups"] = [
+                {key: each for key, each in group.items() if key != "params"} for group in self._groups()
+            ]
+        return state
+
+    def _adopt(self, state: dict[str, Any]) -> None:
+        fit, averaged = self._fit, self._averaged()
+        own = {**self._frozen(), **self._buffers()}
+        for name in state["tensors"].keys() & own.keys():
+            own[name].copy_(state["tensors"][name])
+        for slot, weight in state.get("weights", {}).items():
+            averaged[slot].copy_(weight)
+        for optimizer, states in zip(fit.optimizers(), state.get("optimizers", ())):
+            optimizer.state.update({averaged[slot]: values for slot, values in states.items()})
+        for part, values in zip(self._stateful_parts(), state.get("parts", ())):
+            part.load_state_dict(values)
+        for group, settings in zip(self._groups(), state.get("groups", ())):
+            group.update(settings)
+        for number in state.get("stepped", ()):
+            optimizer = fit.optimizers()[number]
+            assert fit.driver, "an epoch is evened out only with our reducer"
+            fit.driver.reducer.local.forget(fit.driver.reducer.index.slots(parameters_of(optimizer)))
+            fit.tell.on_optimizer_stepped(optimizer)
+
+    def _averaged(self) -> dict[int, torch.Tensor]:
+        return dict(self._fit.driver.reducer.index.parameters) if self._fit.driver else {}
+
+    def _frozen(self) -> dict[str, torch.Tensor]:
+        wrapper = self._fit.wrapper
+        named = unignored_parameters(wrapper.module, ignored_by(wrapper))
+        return {name: each for name, each in named if not each.requires_grad and is_ordinary(each)}
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        wrapper = self._fit.wrapper
+        return {name: each for name, each in wrapper.module.named_buffers() if name not in ignored_by(wrapper)}
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._fit.optimizers() for group in optimizer.param_groups]
+
+    def _stateful_parts(self) -> list[Any]:
+        fit = self._fit
+        parts = [each["scheduler"] for each in fit.schedulers()]
+        for path in filter(None, (fit.seams.loop.scaler, fit.seams.loop.manual_steps)):
+            with contextlib.suppress(AttributeError):  # only some precisions have a scaler
+                parts.append(fit.find(path))
+        return [each for each in parts if hasattr(each, "state_dict")]

@@ -1,0 +1,1 @@
+"""Patches for logged values, and for the decisions that follow them."""

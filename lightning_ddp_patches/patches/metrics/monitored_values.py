@@ -1,0 +1,127 @@
+"""A value that is logged without `sync_dist` is each rank's own, and so is a decision that follows it.
+
+While a scheduler, an early stop or a checkpoint decides, we show it the value that one device would have.
+Afterwards `callback_metrics` is the rank's own again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from typing import Any, Iterator
+
+import torch
+
+from ...control.standings import Operation
+from ...control.tallies import Tally
+from ...fit.decisions import Decisions
+from ...fit.fit import Fit
+from ...fit.listener import override
+from ...fit.logbook import Entry, LogBook, as_number, tally_of
+from ...fit.seams import Seams, fit_targets
+from ...patching.targets import Target
+from ...patching.versions import Releases
+from ...patching.wrapping import Wraps
+from ..patch import Patch
+
+_ABSENT = object()
+
+
+class MonitoredValues(Patch):
+    name = "monitored_values"
+    repairs = "decisions that follow each rank's own value"
+    releases = Releases("1.0")
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._book = LogBook(fit)
+        self._have_differed: set[str] = set()
+
+    @staticmethod
+    @override
+    def targets(seams: Seams) -> list[Target]:
+        log = seams.log
+        own = [log.record, log.read, log.update_rates.base, log.checkpoint_decision, log.stopping_decision]
+        return [*fit_targets(seams), *filter(None, own)]
+
+    @override
+    def on_fit_start(self) -> None:
+        if Decisions(self.fit, self._showing_one_value, self._for_scheduler).watch():
+            self._book.open()
+
+    @contextlib.contextmanager
+    def _showing_one_value(self, who: str, keys: list[str], copies: list[dict[str, Any]]) -> Iterator[None]:
+        fit, wraps = self.fit, Wraps()
+        metrics = fit.trainer.callback_metrics
+        agreed = self._agree({key: (metrics.get(key), self._book.entry(key)) for key in keys})
+
+        def read(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            values = wrapped(*args, **kwargs)
+            values["callback"].update(agreed)
+            return values
+
+        with contextlib.ExitStack() as restore:
+            restore.callback(wraps.undo)
+            for shown in (metrics, *copies):
+                restore.enter_context(_updated(shown, agreed))
+            if agreed and fit.seams.log.read:  # each look at `callback_metrics` fills it anew
+                fit.wrap_target(fit.seams.log.read, read, wraps)
+            elif agreed:  # a checkpoint of 1.0 and 1.1 prefers the progress bar's
+                on_bar = fit.find(fit.seams.log.connector).progress_bar_metrics
+                restore.enter_context(_updated(on_bar, {key: agreed[key] for key in agreed.keys() & on_bar.keys()}))
+            yield
+
+    def _for_scheduler(self, optimizer: int, value: Any) -> Any:
+        number = as_number(value)
+        if number is None:
+            return value
+        # If it is a logged value, it has that one's weight. Reading the property could start a reduction.
+        connector = self.fit.find(self.fit.seams.log.connector)
+        logged = connector._callback_metrics if self.fit.seams.log.read else connector.callback_metrics
+        key = next((key for key, each in logged.items() if as_number(each) == number), None)
+        entry = Entry() if key is None else self._book.entry(key)._replace(moment=Entry().moment)
+        name = f"optimizer {optimizer}"
+        agreed = self._agree({name: (value, entry)}).get(name, value)
+        return agreed if torch.is_tensor(value) else float(agreed)
+
+    def _agree(self, mine: dict[str, tuple[Any, Entry]]) -> dict[str, Any]:
+        """One question. Returns the values that are to take the place of this rank's."""
+        tallies = {}
+        for key, (value, entry) in mine.items():
+            if as_number(value) is not None:
+                weight = float(entry.weight) if entry.reduction == "mean" else 1.0
+                tallies[key, entry.moment, entry.reduction] = tally_of(value, weight or 1.0)
+        subject = zlib.crc32(repr(list(mine)).encode())
+        merged = self.fit.coordinator.ask(Operation.MONITOR, subject=subject, tallies=tallies).tallies
+        # A rank that has not logged a key lately still has its old value, so only the latest count.
+        latest = {label[0]: label for label in sorted(label for label in merged if _is_one_of(label, mine))}
+        agreed = {key: self._combined(key, merged[label], label[2], mine[key][0]) for key, label in latest.items()}
+        return {key: value for key, value in agreed.items() if value is not mine[key][0]}
+
+    def _combined(self, key: str, tally: Tally, reduction: str, own: Any) -> Any:
+        if not tally.is_unanimous:
+            self._have_differed.add(key)
+        # The ranks' sums can be equal by chance.
+        is_final = tally.is_unanimous and not (reduction == "sum" and key in self._have_differed)
+        if is_final and as_number(own) == tally.lowest:
+            return own
+        value = tally.lowest if is_final else tally.reduced(reduction)
+        device = own.device if torch.is_tensor(own) else self.fit.device
+        return torch.tensor(value, dtype=torch.float64 if tally.is_double else torch.float32, device=device)
+
+
+def _is_one_of(label: Any, keys: dict[str, Any]) -> bool:
+    """Ranks that are at other questions have put their tallies in too."""
+    return len(label) == 3 and label[0] in keys and isinstance(label[1], tuple)
+
+
+@contextlib.contextmanager
+def _updated(values: dict[str, Any], changes: dict[str, Any]) -> Iterator[None]:
+    before = {key: values.get(key, _ABSENT) for key in changes}
+    values.update(changes)
+    try:
+        yield
+    finally:
+        values.update(before)
+        for key in [key for key, value in before.items() if value is _ABSENT]:
+            del values[key]

@@ -1,0 +1,112 @@
+"""A rank that stops by itself leaves the others waiting for its gradients.
+
+Its request travels with the vote that ends a backward. One that comes after that vote is held back until the
+next, or until the epoch ends, unless every rank makes it at the same point.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ...control.standings import Operation
+from ...fit.fit import Fit
+from ...fit.listener import override
+from ...fit.seams import Seams, fit_targets
+from ...patching.targets import Target
+from ...patching.versions import Releases
+from ...reducer.dynamic_reducer import Averaged
+from ..patch import Patch
+
+_STOP, _END_EPOCH = 1, 2
+# The loop looks at `should_stop` after these.
+_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_end", "on_batch_end", "on_validation_end")
+
+
+class StopTogether(Patch):
+    name = "stop_together"
+    repairs = "a rank that stops alone"
+    releases = Releases("1.0")
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._held = 0  # this rank's requests, which the others have yet to hear
+        self._agreed = 0
+        self._in_lockstep = True
+
+    @staticmethod
+    @override
+    def targets(seams: Seams) -> list[Target]:
+        failure = [seams.loop.saves_after_failure.base] if seams.loop.saves_after_failure else []
+        return [*fit_targets(seams), seams.loop.module_hooks, seams.loop.epoch_done.base, *failure]
+
+    @override
+    def on_fit_start(self) -> None:
+        fit = self.fit
+        if fit.can_talk:
+            fit.wrap_target(fit.seams.loop.module_hooks, self._hook)
+            fit.coordinator.flags = self._requests
+            fit.cleanup.callback(setattr, fit.coordinator, "flags", int)
+            if fit.seams.loop.saves_after_failure:
+                fit.wrap(fit.seams.loop.saves_after_failure, self._checkpoint)
+
+    @override
+    def on_gradients_averaged(self, averaged: Averaged) -> None:
+        # Ranks that are at different batches on purpose also stop at different ones.
+        self._in_lockstep &= averaged.vote.same_step
+        if self._in_lockstep:
+            self._grant(averaged.vote.flags)
+
+    @override
+    def on_epoch_done(self) -> None:
+        if self._in_lockstep and self.fit.can_talk:
+            result = self.fit.coordinator.ask(Operation.EPOCH_END).result
+            self._grant(result.flags if result else 0)
+        self._held &= ~_END_EPOCH
+        self._agreed &= ~_END_EPOCH
+
+    def _requests(self) -> int:
+        return self._held | (_STOP if self.fit.trainer.should_stop and not self._agreed & _STOP else 0)
+
+    def _grant(self, requests: int) -> None:
+        self._held &= ~requests
+        self._agreed |= requests
+        if requests & _STOP:
+            self.fit.trainer.should_stop = True
+
+    def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        response = wrapped(*args, **kwargs)
+        call = args if instance is None else (instance, *args)
+        is_batch_start = len(call) > 1 and call[1] == "on_train_batch_start"
+        if not (is_batch_start or (len(call) > 1 and call[1] in _HOOKS)) or not self.fit.is_mine(call[0]):
+            return response
+        self.fit.coordinator.advance()
+        if not self.fit.trainer.should_stop:  # Lightning takes it back while `min_epochs` is not met
+            self._agreed &= ~_STOP
+        if is_batch_start:
+            return self._answer_to_batch_start(response)
+        if (self._requests() & ~self._held and not self._all_request(_STOP)) or self._held & _STOP:
+            self.fit.trainer.should_stop = False
+        return response
+
+    def _answer_to_batch_start(self, response: Any) -> Any:
+        if self._agreed & _END_EPOCH:
+            return -1
+        is_request = isinstance(response, int) and response == -1
+        return None if is_request and (self._held & _END_EPOCH or not self._all_request(_END_EPOCH)) else response
+
+    def _all_request(self, request: int) -> bool:
+        """If not, it is held."""
+        if not self._in_lockstep or self.fit.coordinator.ask(Operation.STOP, subject=request).result:
+            self._agreed |= request
+            return True
+        self._held |= request
+        return False
+
+    def _checkpoint(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The last one has collectives, so it can be saved only if every rank is leaving."""
+        fit = self.fit
+        is_failing = fit.is_interrupted and sys.exc_info()[0] not in (None, KeyboardInterrupt)
+        if is_failing and not fit.coordinator.ask(Operation.FAILURE, patience=fit.patience).result:
+            return None
+        return wrapped(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Loaders, samplers and random streams across ranks. Knows no Lightning."""

@@ -1,0 +1,171 @@
+"""One draw of a user's sampler that all ranks share. Each draws it for itself, from rank 0's random states."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import operator
+import zlib
+from collections import deque
+from typing import Any, Callable, Iterator, List, Optional
+
+from torch.utils.data import RandomSampler
+
+from ..control.bits import both_ways, is_unanimous, mask_of
+from ..control.coordinator import Coordinator
+from ..control.standings import Operation, StepId
+from .loaders import inner_samplers, is_torchs_random, iterates_as, length_of, samplers_in, twin_of
+from .random_streams import RandomStreams, States, draw_from_each_global
+
+FindCoordinator = Callable[[], Optional[Coordinator]]
+
+_ITEMS_COMPARED = 1024
+_ITEMS_AT_A_TIME = 256  # of a sampler that has no length
+
+
+class Draw(List[Any]):
+    """The epoch's items, after `reset`. It stands where Lightning's wrapper keeps its own list of them."""
+
+    def __init__(self, sampler: Any, dataset: Any, find_coordinator: FindCoordinator, stock_draws: bool) -> None:
+        super().__init__()
+        self._sampler, self._dataset_size = sampler, length_of(dataset)
+        self._find_coordinator, self._stock_draws = find_coordinator, stock_draws
+        # Of the last draw at which the ranks met:
+        self._met_at: StepId | None = None
+        self._before: States = {}
+        self._after: States = {}  # empty if the ranks' own states were as good
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def reset(self) -> None:
+        self.clear()
+        streams, coordinator = _streams_of(self._sampler), self._find_coordinator()
+        own = streams.get()
+        agreed = _agree_on_states(coordinator, own, (self._dataset_size, len(self))) if coordinator else None
+        shared = dict((self._states_for_lone_draw(coordinator) if agreed is None else agreed) or own)
+        start, spare = dict(shared), _spare(self._sampler) if shared != own and self._stock_draws else None
+        with streams.swapped(shared):
+            self.extend(self._sampler)
+        used = [name for name in own if shared[name] != start.get(name, own[name])]
+        were_alike = all(start.get(name) == own[name] for name in used)
+        if were_alike:
+            streams.set({name: shared[name] for name in used})
+        elif spare is not None:
+            deque(spare, maxlen=0)  # so that this rank's streams end where stock leaves them
+        if coordinator and agreed:
+            is_shared_needed = self._verify(coordinator, were_alike)
+            self._met_at, self._before, self._after = coordinator.step, start, shared if is_shared_needed else {}
+        elif self._after:
+            self._after = shared
+
+    def stream(self) -> Iterator[Any]:
+        """For a sampler that has no length, and may never end."""
+        streams, coordinator = _streams_of(self._sampler), self._find_coordinator()
+        own = streams.get()
+        agreed = _agree_on_states(coordinator, own, self._dataset_size) if coordinator else None
+        shared, items = dict(agreed or self._after or own), None
+        self._after = shared
+        draw_from_each_global()  # so that the next epoch starts from other states
+        while True:
+            with streams.swapped(shared):
+                items = items or iter(self._sampler)
+                chunk = list(itertools.islice(items, _ITEMS_AT_A_TIME))
+            streams.set({name: state for name, state in shared.items() if "." in name})  # the sampler's own
+            if not chunk:
+                return
+            yield from chunk
+
+    def _states_for_lone_draw(self, coordinator: Coordinator | None) -> States:
+        # A rank that had a look at its loader has met the others' real draw with that one.
+        return self._before if coordinator and coordinator.step == self._met_at else self._after
+
+    def _verify(self, coordinator: Coordinator, were_alike: bool) -> bool:
+        """Returns whether any rank's own states would have given another draw."""
+        digest, were_unlike = coordinator.vote(Operation.EXCHANGE, _digest(self), not were_alike).words
+        if not is_unanimous(digest) and not _are_disjoint(coordinator, self):
+            # It cannot be seeded.
+            self[:] = coordinator.exchange(self[:] if coordinator.rank == 0 else [], operator.add)
+        return bool(were_unlike)
+
+
+def gives_disjoint_shards(sampler: Any, coordinator: Coordinator) -> bool:
+    """Whether, from equal random states, it gives each rank samples of its own. Nothing is left changed."""
+    streams = _streams_of(sampler)
+    shared = _agree_on_states(coordinator, streams.get(), None)
+    if not shared:
+        return False
+
+    def draw() -> list[Any]:
+        with contextlib.suppress(Exception), streams.swapped(dict(shared)):  # it may not be ready before its epoch
+            return list(_spare(sampler))
+        return []
+
+    items = draw()
+    if is_unanimous(coordinator.vote(Operation.EXCHANGE, _digest(items)).words[0]):
+        return False
+    is_erratic = coordinator.vote(Operation.EXCHANGE, _digest(items) != _digest(draw())).words[0]
+    return not is_erratic and _are_disjoint(coordinator, items)
+
+
+def _streams_of(sampler: Any) -> RandomStreams:
+    return RandomStreams([sampler, *samplers_in(sampler)])
+
+
+def _agree_on_states(coordinator: Coordinator, own: States, sizes: Any) -> States | None:
+    """Rank 0's. Empty if the ranks' sizes differ, so that each has data of its own. None if not all came."""
+    digests = (zlib.crc32(repr(sizes).encode()), zlib.crc32(b"".join(own.values())))
+    result = coordinator.ask(Operation.DRAW, *map(both_ways, digests)).result
+    if not result:
+        return None
+    same_sizes, same_states = map(is_unanimous, result.words)
+    if not same_sizes or same_states:
+        return own if same_sizes else {}
+    return coordinator.exchange(own if coordinator.rank == 0 else {}, lambda first, second: first or second)
+
+
+def _digest(items: list[Any]) -> int:
+    count = list.__len__(items)
+    return both_ways(zlib.crc32(repr((count, items[:: count // _ITEMS_COMPARED + 1])).encode()))
+
+
+def _are_disjoint(coordinator: Coordinator, items: list[Any]) -> bool:
+    """An exchange."""
+    batches = [item if isinstance(item, (list, tuple)) else [item] for item in items]
+    try:
+        indices = {operator.index(index) for batch in batches for index in batch}
+    except TypeError:
+        indices = set()
+    mine = (mask_of(indices), len(indices), max(map(len, batches), default=0))
+    union, total, largest = coordinator.exchange(mine, lambda a, b: (a[0] | b[0], a[1] + b[1], max(a[2], b[2])))
+    repeats = total - bin(union).count("1")
+    # Shards may be padded to one length.
+    return total > 0 and repeats <= (coordinator.size - 1) * largest and 4 * repeats < total
+
+
+def _spare(sampler: Any) -> Any:
+    """A copy that can be drawn from, with the same use of random numbers, without changing the original."""
+    if iterates_as(sampler, RandomSampler) and getattr(sampler, "generator", None) is None:
+        return RandomSampler(range(1))  # it takes one seed, whatever its length
+    if is_torchs_random(sampler) or not hasattr(sampler, "__dict__"):
+        return sampler
+    inner = {id(each) for each in inner_samplers(sampler)}
+    changes = {
+        name: _spare_inner(value)
+        if id(value) in inner
+        else copy.deepcopy(value)
+        if _is_vector(value)
+        else copy.copy(value)
+        for name, value in vars(sampler).items()
+        if id(value) in inner or type(value) in (list, dict, set, deque) or _is_vector(value)
+    }
+    return twin_of(sampler, **changes)
+
+
+def _spare_inner(sampler: Any) -> Any:
+    return sampler if is_torchs_random(sampler) else _spare(sampler)
+
+
+def _is_vector(value: Any) -> bool:
+    return type(value).__name__ in ("ndarray", "Tensor") and value.ndim == 1

@@ -1,0 +1,113 @@
+"""Small facts about loaders and samplers."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Iterator, Mapping
+
+from torch.utils import data
+from torch.utils.data import DataLoader, DistributedSampler
+
+_TORCHS_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+def loaders_in(value: Any) -> list[Any]:
+    """The loaders in any nest of lists, dicts and Lightning's combined and cycling loaders."""
+    if isinstance(value, DataLoader):
+        return [value]
+    if isinstance(value, (Mapping, list, tuple)):
+        parts = list(value.values() if isinstance(value, Mapping) else value)
+        # A list of batches is a loader too, and may be long.
+        is_nest = any(_may_hold_loaders(part) for part in parts[:8])
+        return [loader for part in parts for loader in loaders_in(part)] if is_nest else []
+    inner = [
+        vars(value)[name] for name in ("_flattened", "loaders", "loader") if name in getattr(value, "__dict__", ())
+    ]
+    return loaders_in(inner[0]) if inner else []
+
+
+def _may_hold_loaders(value: Any) -> bool:
+    return isinstance(value, (Mapping, list, tuple)) or bool(loaders_in(value))
+
+
+def inner_samplers(holder: Any) -> list[Any]:
+    """Those that a loader or a sampler draws from directly."""
+    fields = getattr(holder, "__dict__", {})
+    found = [fields.get(name) for name in ("batch_sampler", "sampler", "_batch_sampler", "_sampler")]
+    return [each for each in (*found, wrapped_sampler(holder)) if each is not None]
+
+
+def samplers_in(holder: Any) -> list[Any]:
+    """At any depth, the outermost first."""
+    found, seen = [holder], {id(holder)}
+    for each in found:
+        new = {id(inner): inner for inner in inner_samplers(each) if id(inner) not in seen}
+        seen.update(new)
+        found += new.values()
+    return found[1:]
+
+
+def wrapped_sampler(sampler: Any) -> Any:
+    """From 1.7 Lightning shards a sampler by passing it off as the data set of a DistributedSampler."""
+    is_distributed = isinstance(sampler, DistributedSampler)
+    return getattr(vars(sampler).get("dataset"), "__dict__", {}).get("_sampler") if is_distributed else None
+
+
+def iterates_as(sampler: Any, *classes: type) -> bool:
+    return any(getattr(type(sampler), "__iter__", None) is vars(each)["__iter__"] for each in classes)
+
+
+def is_torchs_random(sampler: Any) -> bool:
+    """Its order means nothing, so it may be shuffled once more."""
+    return iterates_as(sampler, *_TORCHS_RANDOM)
+
+
+def is_plain(sampler: Any, dataset: Any) -> bool:
+    """It gives each sample once, as `shuffle=True` or `shuffle=False` does."""
+    if not iterates_as(sampler, data.SequentialSampler, data.RandomSampler) or getattr(sampler, "replacement", False):
+        return False
+    return length_of(sampler) == length_of(dataset)
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, data.IterableDataset)
+
+
+def has_own_batches(loader: Any) -> bool:
+    """It was given `batch_sampler=`."""
+    return loader.batch_size is None and loader.batch_sampler is not None
+
+
+def order_of(loader: Any) -> Any:
+    """The sampler that decides the order of its samples."""
+    return getattr(loader.batch_sampler, "sampler", loader.batch_sampler) if has_own_batches(loader) else loader.sampler
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None
+
+
+def keeps_an_iterator(loader: Any) -> bool:
+    """As those do that start their workers in the constructor. A twin of it would go on with the old sampler."""
+    return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name != "_iterator")
+
+
+def twin_of(original: Any, **changes: Any) -> Any:
+    """A shallow copy. A DataLoader refuses most changes, and the user's own object must stay as it is."""
+    twin = copy.copy(original)
+    vars(twin).update(changes)
+    if isinstance(twin, DataLoader):
+        vars(twin)["_iterator"] = None  # its persistent workers
+    return twin
+
+
+def repeats_of(sampler: Any) -> int:
+    """How many samples a DistributedSampler gives twice, over all ranks. Nothing is known of a subclass's own ways."""
+    is_ours = type(sampler).__module__.startswith(("torch.", "pytorch_lightning.", "lightning"))
+    if not (is_ours or iterates_as(sampler, DistributedSampler)) or "Unrepeated" in type(sampler).__name__:
+        return 0
+    count = length_of(sampler.dataset)
+    return -count % sampler.num_replicas if count and not getattr(sampler, "drop_last", False) else 0
