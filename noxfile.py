@@ -73,9 +73,7 @@ def pytest_in(session, name, *arguments):
 
 
 def on_stacks(names):
-    # The tags let CI run two halves side by side.
-    stacks = [nox.param(name, id=name, tags=["main" if name in OLD_AND_NEW else "other"]) for name in names]
-    return nox.parametrize("stack", stacks)
+    return nox.parametrize("stack", [nox.param(name, id=name) for name in names])
 
 
 @nox.session(venv_backend="none")

@@ -21,6 +21,8 @@ from harness.ranks import launch
 from harness.releases import LIGHTNING, TORCH
 from torch import nn
 
+from lightning_ddp_patches.patching.garbage import collection_paused
+
 
 class WithBuffers(programs.Healthy):
     def __init__(self):
@@ -111,7 +113,11 @@ def needs(condition, program):
     ],
 )
 def test_same_bits_and_same_keys(program):
-    assert_as_on_stock(lambda: fit(program).state_dict())
+    def state():
+        with collection_paused():  # on Lightning 1.6 `state_dict` fails once the trainer has been collected
+            return fit(program).state_dict()
+
+    assert_as_on_stock(state)
 
 
 def test_the_rounding_hook_leaves_its_mark():

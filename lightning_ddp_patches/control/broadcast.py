@@ -14,6 +14,7 @@ from .coordinator import Coordinator
 def broadcast(value: Any, source: int, coordinator: Coordinator, group: Any, device: torch.device) -> Any:
     """An exchange. A tensor arrives on the CPU if it left from there, and otherwise on `device`."""
     tensors: list[torch.Tensor] = []
+    carried: list[torch.Tensor] = []
 
     class Packer(pickle.Pickler):
         def persistent_id(self, part: Any) -> Any:
@@ -32,15 +33,16 @@ def broadcast(value: Any, source: int, coordinator: Coordinator, group: Any, dev
         # Old back ends take neither booleans nor complex numbers.
         plain = tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor
         if plain.numel():
-            group.broadcast(torch.view_as_real(plain) if plain.is_complex() else plain, source).wait()
+            carried.append(torch.view_as_real(plain) if plain.is_complex() else plain)
+            group.broadcast(carried[-1], source).wait()
         return plain.to(tensor.dtype)
 
     outline = io.BytesIO()
     if coordinator.rank == source:
         Packer(outline).dump(value)
     packed = coordinator.exchange(outline.getvalue(), max)
-    if coordinator.rank != source:
-        return Unpacker(io.BytesIO(packed)).load()
+    value = value if coordinator.rank == source else Unpacker(io.BytesIO(packed)).load()
     for tensor in tensors:
         carry(tensor.to(device).contiguous())
+    coordinator.barrier()  # so that gloo's thread lets go of `carried` first. `connect` says why
     return value

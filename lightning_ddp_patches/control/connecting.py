@@ -31,11 +31,15 @@ def connect(group: Any, device: torch.device) -> Coordinator:
     """Collectives on `group`, so call it where all its ranks are at the same point."""
     count_before = collectives_issued(group)
     with contextlib.ExitStack() as sockets:
-        channel = _Connector(group, device, sockets).connect()
+        connector = _Connector(group, device, sockets)
+        channel = connector.connect()
     has_counter = collectives_issued(group) != count_before
     coordinator = Coordinator(
         channel, enforced_timeout(group, device), (lambda: collectives_issued(group)) if has_counter else None
     )
+    # If gloo's thread were the last to hold these, it would enter Python to free them. A loader worker
+    # that is forked at that moment never starts.
+    coordinator.kept_alive = connector.tensors
     coordinator.start()
     return coordinator
 
@@ -47,6 +51,7 @@ class _Connector:
         self._parent, self._children = parent_of(self._rank), children_of(self._rank, self._size)
         self._token = secrets.token_hex(_TOKEN_CHARACTERS // 2)  # only the job's ranks learn it
         self._links: dict[int | None, socket.socket] = {}
+        self.tensors: list[torch.Tensor] = []
 
     def connect(self) -> Channel:
         hosts = [Host(*row) for row in self._everywhere(this_host)]
@@ -64,6 +69,7 @@ class _Connector:
             row = [ascii(error)[: _ROW_BYTES // 4], None]
         sent = torch.tensor(list(json.dumps(row).encode().ljust(_ROW_BYTES)), dtype=torch.uint8, device=self._device)
         received = [torch.empty_like(sent) for _ in range(self._size)]
+        self.tensors += [sent, *received]
         self._group.allgather([received], [sent]).wait()
         rows = [json.loads(bytes(each)) for each in torch.stack(received).tolist()]
         for rank, (failure, _) in enumerate(rows):

@@ -58,6 +58,7 @@ class Coordinator:
         self.flags: Callable[[], int] = int  # go along with every vote
         self.notice: Any = None  # goes along with this rank's standing, also when the heartbeat speaks
         self.on_row: Callable[[Row], None] = lambda row: None  # on the heartbeat's thread too
+        self.kept_alive: Any = None
         self._channel, self._timeout = channel, timeout
         self.step, self.epoch_length = StepId(), 0
         self._collectives_at_meeting = self.count_collectives()
@@ -70,6 +71,7 @@ class Coordinator:
     def close(self) -> None:
         self._heartbeat.stop()
         self._channel.close()
+        self.kept_alive = None
 
     def advance(self, step: StepId | None = None, epoch_length: int | None = None) -> None:
         """Training has moved on: to another step, or within one."""

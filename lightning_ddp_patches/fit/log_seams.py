@@ -39,7 +39,7 @@ _V1_0 = LogSeams(
     keeps_every_value=True,
     reductions=(
         Method("evaluation_loop", Target("trainer.evaluation_loop", "EvaluationLoop.evaluation_epoch_end", 1)),
-        *_of_connector("logger_connector", "LoggerConnector", "log_train_epoch_end_metrics"),
+        *_of_connector("logger_connector", "LoggerConnector", "log_train_epoch_end_metrics", "on_train_epoch_end"),
     ),
     read=None,
     update_rates=Method(
@@ -47,12 +47,6 @@ _V1_0 = LogSeams(
         Target("trainer.connectors.optimizer_connector", "OptimizerConnector.update_learning_rates", 2),
     ),
     checkpoint_decision=Target(_CHECKPOINT, "ModelCheckpoint.save_checkpoint", 2),
-)
-_V1_2 = _V1_0._replace(
-    reductions=(
-        *_V1_0.reductions,
-        Method("train_loop", Target("trainer.training_loop", "TrainLoop.on_train_epoch_end", 1)),
-    )
 )
 _V1_4 = _V1_0._replace(
     record=Target(_RESULT, "ResultMetric.forward", 3),
@@ -76,4 +70,4 @@ _V2_0 = _V1_7._replace(
     update_rates=_rates_in("loops.training_epoch_loop", "_TrainingEpochLoop"),
 )
 
-LOG_SEAMS = {"1.0": _V1_0, "1.2": _V1_2, "1.4": _V1_4, "1.5": _V1_5, "1.6": _V1_6, "1.7": _V1_7, "2.0": _V2_0}
+LOG_SEAMS = {"1.0": _V1_0, "1.4": _V1_4, "1.5": _V1_5, "1.6": _V1_6, "1.7": _V1_7, "2.0": _V2_0}

@@ -28,6 +28,7 @@ class LoopSeams(NamedTuple):
     batches_begun: str | None = None  # in this epoch, which a resumed one does not start at
     manual_steps: str | None = None  # the progress that makes `global_step` under manual optimization
     scaler: str = "precision_plugin.scaler"
+    stream_end_is_a_step: bool = False  # `global_step` moves on once more when a loader without a length ends
     saves_after_failure: Method | None = None  # the last checkpoint, which an exception does not skip
 
 
@@ -42,12 +43,15 @@ _V1_0 = LoopSeams(
     ),
     feed_kind=Feed.RETURNED,
     scaler="scaler",
+    stream_end_is_a_step=True,
 )
 _V1_1 = _V1_0._replace(
     saves_after_failure=Method("train_loop", Target("trainer.training_loop", "TrainLoop.check_checkpoint_callback", 1))
 )
 _V1_2 = _V1_1._replace(
-    evaluations=(*_V1_0.evaluations, Target(_TRAINER, "Trainer.run_predict", 1)), scaler="precision_plugin.scaler"
+    evaluations=(*_V1_0.evaluations, Target(_TRAINER, "Trainer.run_predict", 1)),
+    scaler="precision_plugin.scaler",
+    stream_end_is_a_step=False,
 )
 _V1_3 = _V1_2._replace(
     evaluations=(Target(_TRAINER, "Trainer.run_evaluate", 1), Target(_TRAINER, "Trainer.run_predict", 1)),
@@ -77,4 +81,13 @@ _V2_0 = _V1_6._replace(
     manual_steps="fit_loop.epoch_loop.manual_optimization.optim_step_progress",
 )
 
-LOOP_SEAMS = {"1.0": _V1_0, "1.1": _V1_1, "1.2": _V1_2, "1.3": _V1_3, "1.4": _V1_4, "1.5": _V1_5, "1.6": _V1_6, "2.0": _V2_0}
+LOOP_SEAMS = {
+    "1.0": _V1_0,
+    "1.1": _V1_1,
+    "1.2": _V1_2,
+    "1.3": _V1_3,
+    "1.4": _V1_4,
+    "1.5": _V1_5,
+    "1.6": _V1_6,
+    "2.0": _V2_0,
+}

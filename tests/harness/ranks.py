@@ -60,6 +60,8 @@ def _main(function, rank, count, folder, group_timeout, backend, settings):
     # NCCL takes two ranks on one GPU only if they seem to be on two hosts.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
+    # A loader worker never starts if it is forked while gloo's thread frees a tensor. Stock's own can do that.
+    os.register_at_fork(before=lambda: time.sleep(0.03))
     value, error = None, ""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -59,10 +59,10 @@ def running_ranks(ddp=None, strategy=None, package=pl):
     )
 
 
-def rank_trainer(manual=False, ddp=None, strategy=None, package=pl, **arguments):
+def rank_trainer(manual=False, ddp=None, strategy=None, package=pl, shards=False, **arguments):
     """With everything switched off that a test of gradients does not need."""
     arguments = {"max_epochs": 1, "num_sanity_val_steps": 0, **quiet(), **arguments}
-    arguments["use_distributed_sampler" if LIGHTNING >= (2, 0) else "replace_sampler_ddp"] = False
+    arguments["use_distributed_sampler" if LIGHTNING >= (2, 0) else "replace_sampler_ddp"] = shards
     if LIGHTNING < (1, 2):
         arguments.update(automatic_optimization=not manual)
     return package.Trainer(**arguments, **running_ranks(ddp, strategy, package))

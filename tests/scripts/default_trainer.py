@@ -4,8 +4,10 @@ It fits, validates, tests and predicts, and each rank saves what it held and saw
 """
 
 import multiprocessing
+import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -13,6 +15,8 @@ import torch
 from torch import nn
 
 RELEASE = tuple(map(int, re.match(r"(\d+)\.(\d+)", pl.__version__).groups()))
+# A loader worker never starts if it is forked while gloo's thread frees a tensor. Stock's own can do that.
+os.register_at_fork(before=lambda: time.sleep(0.03))
 
 
 class Model(pl.LightningModule):

@@ -94,10 +94,11 @@ def _tell_inner(holder: Any, epoch: int, told: set[int], may_have_heard: bool) -
         receiver = _receiver(sampler)
         if receiver is not None and id(receiver) not in told and _needs_telling(receiver, epoch, may_have_heard):
             told.add(id(receiver))
-            _as_we_left.pop((id(receiver), _epoch_of(receiver)), None)
+            family = [each for each in (receiver, *loaders.samplers_in(receiver)) if _epoch_of(each) is not None]
+            for each in family:
+                _as_we_left.pop((id(each), _epoch_of(each)), None)
             receiver.set_epoch(epoch)
-            if hasattr(receiver, "__weakref__"):
-                _as_we_left[id(receiver), _epoch_of(receiver)] = receiver
+            _as_we_left.update({(id(each), _epoch_of(each)): each for each in family if hasattr(each, "__weakref__")})
         is_torchs = getattr(type(receiver), "set_epoch", None) is DistributedSampler.set_epoch
         passes_on = receiver is not None and id(receiver) in told and not is_torchs
         _tell_inner(sampler, epoch, told, may_have_heard or passes_on)
@@ -106,11 +107,15 @@ def _tell_inner(holder: Any, epoch: int, told: set[int], may_have_heard: bool) -
 def _needs_telling(sampler: Any, epoch: int, may_have_heard: bool) -> bool:
     if loaders.is_torchs_random(loaders.wrapped_sampler(sampler)):
         return False  # it draws anew each epoch, and keeps stock's order
+    if any(_is_managed(each, epoch) for each in (sampler, *loaders.samplers_in(sampler))):
+        return False
+    return not may_have_heard or _epoch_of(sampler) not in (None, epoch)
+
+
+def _is_managed(sampler: Any, epoch: int) -> bool:
+    """Its epoch is the user's doing, or the sampler's own."""
     current = _epoch_of(sampler)
-    if current is None or current == epoch:
-        return not may_have_heard
-    # Any other value is the user's doing, or the sampler's own.
-    return current <= 0 or _as_we_left.get((id(sampler), current)) is sampler
+    return current is not None and 0 < current != epoch and _as_we_left.get((id(sampler), current)) is not sampler
 
 
 def _epoch_of(sampler: Any) -> int | None:

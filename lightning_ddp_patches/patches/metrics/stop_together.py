@@ -20,7 +20,15 @@ from ..patch import Patch
 
 _STOP, _END_EPOCH = 1, 2
 # The loop looks at `should_stop` after these.
-_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_end", "on_batch_end", "on_validation_end")
+_HOOKS = (
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_train_batch_end",
+    "on_batch_end",
+    "on_validation_end",
+    "on_train_epoch_end",
+    "on_epoch_end",
+)
 
 
 class StopTogether(Patch):

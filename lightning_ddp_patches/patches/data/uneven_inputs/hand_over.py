@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from ....control.bits import members_of
+from ....control.bits import mask_of, members_of
 from ....control.broadcast import broadcast
 from ....control.standings import Operation
 from ....fit.fit import Fit
 from ....reducer.checksum import checksum
 from ....reducer.parameters import ignored_by, is_ordinary, parameters_of, unignored_parameters
+from .stand_in import cleared_gradients
 
 
 class HandOver:
@@ -63,6 +64,9 @@ class HandOver:
                 for optimizer in fit.optimizers()
             ]
         if not fit.is_automatic:
+            gradients = {slot: each.grad for slot, each in self._averaged().items()}
+            state["cleared"] = cleared_gradients(gradients)
+            state["absent"] = mask_of([slot for slot, each in gradients.items() if each is None or each.is_sparse])
             state["parts"] = [part.state_dict() for part in self._stateful_parts()]
             state["groups"] = [
                 {key: each for key, each in group.items() if key != "params"} for group in self._groups()
@@ -87,6 +91,12 @@ class HandOver:
             assert fit.driver, "an epoch is evened out only with our reducer"
             fit.driver.reducer.local.forget(fit.driver.reducer.index.slots(parameters_of(optimizer)))
             fit.tell.on_optimizer_stepped(optimizer)
+        if "cleared" in state and fit.driver:
+            # As `zero_grad` left them on the others, for this rank's next real step.
+            cleared, absent = set(members_of(state["cleared"])), set(members_of(state["absent"]))
+            for slot in averaged.keys() - fit.driver.reducer.local.slots():
+                if slot in cleared or averaged[slot].grad is None:
+                    averaged[slot].grad = None if slot in absent else torch.zeros_like(averaged[slot])
 
     def _averaged(self) -> dict[int, torch.Tensor]:
         return dict(self._fit.driver.reducer.index.parameters) if self._fit.driver else {}

@@ -20,9 +20,8 @@ _BACKWARDS = (Operation.BACKWARD_START, Operation.BACKWARD_END)
 _OWN_COLLECTIVES = "the other ranks' training_step has a collective of its own, such as all_gather"
 
 
-def cleared_gradients(reducer: DynamicReducer) -> int:
+def cleared_gradients(gradients: dict[int, Any]) -> int:
     """A mask of the slots that hold nothing from an earlier backward."""
-    gradients = {slot: parameter.grad for slot, parameter in reducer.index.parameters.items()}
     return mask_of([slot for slot, each in gradients.items() if each is None or each.is_sparse or not each.ne(0).any()])
 
 

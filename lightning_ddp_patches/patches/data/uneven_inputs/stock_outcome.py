@@ -10,6 +10,8 @@ from ....fit.fit import Fit, lineage
 def stock_finishes(fit: Fit, batches_an_epoch: float) -> bool:
     """For a rank with so many batches. Such a job keeps stock's result."""
     trainer = fit.trainer
+    if fit.seams.loop.stream_end_is_a_step and trainer.num_training_batches == math.inf:
+        return False
     max_steps, max_epochs = (
         math.inf if each in (None, -1) else each for each in (trainer.max_steps, trainer.max_epochs)
     )

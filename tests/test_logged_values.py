@@ -1,0 +1,177 @@
+"""What `self.log` reduces, against values that were worked out by hand."""
+
+import time
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness.jobs import Job, Stream, assert_as_replay, rank, run
+from harness.releases import LIGHTNING
+from torch.utils.data import DataLoader
+
+
+class Logs(Job):
+    """Each rank validates on its row of `values`."""
+
+    values, batch_size, shards = ([0.0, 1.0, 2.0], [10.0]), 2, False
+
+    def val_dataloader(self):
+        return DataLoader(Stream(torch.tensor(self.values[rank()])), self.batch_size)
+
+    def run(self):
+        super().run()
+        self.notes["metrics"] = {key: round(float(value), 5) for key, value in self.trainer.callback_metrics.items()}
+
+
+def metrics(job, count=2, **settings):
+    return [each["metrics"] for each in run(job, count, **settings)]
+
+
+def test_each_reduction_with_uneven_batches():
+    class Reduces(Logs):
+        def validation_step(self, values, index):
+            self.log("mean", values.mean(), sync_dist=True)
+            self.log("max", values.max(), sync_dist=True, reduce_fx=torch.max)
+            self.log("min", values.min(), sync_dist=True, reduce_fx=torch.min)
+            if LIGHTNING[:2] != (1, 4):  # which multiplies a sum by the batch size, on one device too
+                over_ranks = {"sync_dist_op": "sum"} if LIGHTNING < (1, 4) else {}
+                self.log("sum", values.sum(), sync_dist=True, reduce_fx=torch.sum, **over_ranks)
+
+    right = {"mean": 3.25, "max": 10, "min": 0, **({} if LIGHTNING[:2] == (1, 4) else {"sum": 13})}
+    assert metrics(Reduces) == [right] * 2
+
+
+def test_keys_in_another_order_or_on_some_ranks():
+    class ByClass(Logs):
+        values, batch_size = ([1.0, 20.0, 3.0], [22.0, 2.0], [30.0]), 1
+
+        def validation_step(self, values, index):
+            self.log(f"class{int(values) // 10}", values[0], sync_dist=True)
+
+    assert metrics(ByClass, 3) == [{"class0": 2, "class2": 21, "class3": 30}] * 3
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="the key reaches only callback_metrics there")
+def test_rank_zeros_logger_gets_a_key_that_only_another_rank_has():
+    class OnRankOne(Logs):
+        def options(self):
+            logger = pl.loggers.CSVLogger("logs")
+            logger.log_metrics = lambda metrics, step=None: self.notes["logged"].append(metrics.get("rare"))
+            return {"logger": logger}
+
+        def validation_step(self, values, index):
+            if rank() == 1:
+                self.log("rare", values.mean(), sync_dist=True)
+
+    assert 10 in run(OnRankOne)[0]["logged"]
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 1), reason="it names them in another way")
+def test_several_loaders():
+    class Two(Logs):
+        def val_dataloader(self):
+            return [super().val_dataloader(), DataLoader(Stream(torch.tensor([[5.0], [6.0, 10.0]][rank()])))]
+
+        def validation_step(self, values, index, dataloader_idx):
+            self.log("mean", values.mean(), sync_dist=True)
+
+    for each in metrics(Two):
+        assert (each["mean/dataloader_idx_0"], each["mean/dataloader_idx_1"]) == (3.25, 7)
+
+
+@pytest.mark.skipif((1, 4) <= LIGHTNING < (1, 7), reason="these releases reduce every epoch value")
+def test_a_value_without_sync_dist_stays_the_ranks_own():
+    class Own(Logs):
+        def validation_step(self, values, index):
+            self.log("mean", values.mean())
+
+    assert metrics(Own) == [{"mean": 1}, {"mean": 10}]
+
+
+def test_even_batches_keep_stocks_bits():
+    class Even(Job):
+        epochs = 2
+
+        def val_dataloader(self):
+            return DataLoader(range(12), batch_size=3)
+
+        def validation_step(self, ids, index):
+            self.log("validation", self.loss(ids), sync_dist=True)
+
+        def training_step(self, ids, index):
+            loss = super().training_step(ids, index)
+            self.log("step", loss.detach().clone(), sync_dist=True)
+            self.log("epoch_mean", loss, on_step=False, on_epoch=True, sync_dist=True)
+            return loss
+
+        def on_train_end(self):
+            self.notes["metrics"] = {key: float(value) for key, value in self.trainer.callback_metrics.items()}
+
+    assert run(Even) == run(Even, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="it reduces as it logs")
+def test_rank_zero_reads_early_while_the_other_is_slow():
+    import torchmetrics
+
+    class Count(torchmetrics.Metric):
+        full_state_update = False
+
+        def __init__(self):
+            super().__init__()
+            self.add_state("count", torch.tensor(0.0), "sum")
+
+        def update(self, values):
+            self.count += len(values)
+
+        def compute(self):
+            return self.count
+
+    class Reads(Logs):
+        def __init__(self):
+            super().__init__()
+            self.count = Count()
+
+        def validation_step(self, values, index):
+            self.count(values)
+            self.log("count", self.count)
+
+        def on_validation_epoch_end(self):
+            time.sleep(0.5 * rank())
+            self.log("late", 1.0 + rank(), sync_dist=True)
+            if rank() == 0:
+                self.notes["early"] = {key: float(value) for key, value in self.trainer.callback_metrics.items()}
+
+    first, second = run(Reads)
+    assert first["early"] == first["metrics"] == second["metrics"] == {"count": 4, "late": 1.5}
+
+
+def test_a_step_value_that_one_rank_logs_gets_a_warning_with_its_key():
+    class Alone(Job):
+        def training_step(self, ids, index):
+            if rank() == 1:
+                self.log("lonely", torch.tensor(float(index)), sync_dist=True)
+            return super().training_step(ids, index)
+
+    first, second = notes = run(Alone, warns=True)
+    assert not first["said"]
+    assert [
+        "'lonely' is logged with sync_dist=True, but not at the same point on rank 0" in each for each in second["said"]
+    ] == [True]
+    assert_as_replay(Alone, notes)
+
+
+def test_in_a_test_run():
+    class Tested(Logs):
+        def test_step(self, values, index):
+            self.log("mean", values.mean(), sync_dist=True)
+
+        def test_dataloader(self):
+            return self.val_dataloader()
+
+        def run(self):
+            trainer = self.make_trainer()
+            trainer.test(self, verbose=False)
+            self.notes["metrics"] = float(trainer.callback_metrics["mean"])
+
+    assert metrics(Tested) == [3.25] * 2

@@ -1,0 +1,128 @@
+"""Schedulers, early stopping and checkpoints act on the value that one device would have."""
+
+import math
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness.jobs import Job, Stream, checkpoints, rank, run
+from harness.releases import LIGHTNING
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+
+class Noting(ReduceLROnPlateau):
+    def step(self, metrics):
+        self.seen = [*getattr(self, "seen", []), float(metrics)]
+        super().step(metrics)
+
+
+class Monitored(Job):
+    """Rank 0 has three samples and rank 1 has one, so the means are 4, 2.75, 4 and 5."""
+
+    values, reduce_fx, epochs, shards = ([4, 2, 5, 5], [4, 5, 1, 5]), staticmethod(torch.mean), 4, False
+
+    def val_dataloader(self):
+        return DataLoader(Stream([0.0] * (3 - 2 * rank())), batch_size=2)
+
+    def validation_step(self, batch, index):
+        value = self.values[rank()][self.current_epoch]
+        if value is not None:
+            self.log("value", torch.tensor(float(value)), reduce_fx=self.reduce_fx, prog_bar=True)
+        self.log("other", torch.tensor(float(rank())))
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.plateau = Noting(optimizer, factor=0.5, patience=0)
+        return [optimizer], [{"scheduler": self.plateau, "monitor": "value"}]
+
+    def run(self):
+        super().run()
+        self.notes["seen"] = self.plateau.seen
+        self.notes["rate"] = self.trainer.optimizers[0].param_groups[0]["lr"]
+        self.notes["other"] = float(self.trainer.callback_metrics.get("other", -1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "right"),
+    [
+        ({}, [4, 2.75, 4, 5]),
+        ({"reduce_fx": staticmethod(torch.max)}, [4, 5, 5, 5]),
+        ({"values": ([4, 2, 5, 5], [None, 6, None, 1])}, [4, 3, 5, 4]),
+        ({"values": ([4, 2, 5, 5], [4, math.nan, 1, 5])}, [4, math.nan, 4, 5]),
+        (
+            {"values": ([0.1, 0.3, 0.7, 0.9],) * 2, "reduce_fx": staticmethod(torch.max)},
+            torch.tensor([0.1, 0.3, 0.7, 0.9]).tolist(),
+        ),
+    ],
+)
+def test_a_plateau_scheduler(changes, right):
+    first, second = run(type("Job", (Monitored,), changes))
+    assert repr(first["seen"]) == repr(second["seen"]) == repr(list(map(float, right)))
+    assert (first["rate"], first["weights"]) == (second["rate"], second["weights"])
+    if not (1, 4) <= LIGHTNING < (1, 7):
+        assert (first["other"], second["other"]) == (0, 1)
+
+
+def test_a_plateau_scheduler_that_follows_each_step():
+    class EachStep(Job):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            self.plateau = Noting(optimizer)
+            return [optimizer], [{"scheduler": self.plateau, "monitor": "value", "interval": "step", "frequency": 2}]
+
+        def training_step(self, ids, index):
+            self.log("value", torch.tensor(10.0 * index + rank()))
+            return super().training_step(ids, index)
+
+        def on_train_end(self):
+            self.notes["seen"] = self.plateau.seen
+
+    assert [each["seen"] for each in run(EachStep)] == [[10.5, 30.5]] * 2
+
+
+def test_a_scheduler_that_is_stepped_by_hand_but_not_one_of_an_inner_loop():
+    class ByHand(Job):
+        def on_train_start(self):
+            self.plateau = ReduceLROnPlateau(self.trainer.optimizers[0])
+            self.inner = ReduceLROnPlateau(torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1))
+
+        def on_train_batch_end(self, *_):
+            self.plateau.step(1.0 + rank())
+            self.inner.step(metrics=1.0 + rank())
+            self.notes["best"] = (self.plateau.best, self.inner.best)
+
+    assert [each["best"] for each in run(ByHand)] == [(1.5, 1), (1.5, 2)]
+
+
+class OwnRule(pl.callbacks.EarlyStopping):
+    def on_validation_end(self, trainer, module):
+        module.notes["own rule"].append(float(trainer.callback_metrics[self.monitor]))
+
+    def on_train_epoch_end(self, *_):
+        pass
+
+    on_validation_epoch_end = on_train_epoch_end
+
+
+def test_early_stopping_a_checkpoint_and_a_subclass():
+    class Decides(Monitored):
+        def options(self):
+            self.best = checkpoints(
+                monitor="value", mode="min", save_top_k=1, filename="{epoch}-{value:.2f}-{other:.2f}"
+            )
+            self.stopping = pl.callbacks.EarlyStopping("value", patience=1, mode="min")
+            return {"callbacks": [self.best, self.stopping, OwnRule("value", mode="min")]}
+
+        def run(self):
+            super().run()
+            self.notes["best"] = (float(self.best.best_model_score), float(self.stopping.best_score))
+            self.notes["name"] = Path(self.best.best_model_path).name
+            torch.distributed.barrier()
+            self.notes["files"] = [each.name for each in Path("saved").iterdir()]
+
+    for each in run(Decides):
+        assert each["own rule"] == [4, 2.75, 4]
+        assert each["best"] == (2.75, 2.75)
+        assert each["files"] == [each["name"]] == ["epoch=1-value=2.75-other=0.25.ckpt"]

@@ -1,0 +1,345 @@
+"""Together the ranks see what the user's sampler gives one device."""
+
+import itertools
+import os
+import random
+
+import numpy
+import pytest
+import torch
+from harness.jobs import SAMPLES, Job, assert_as_replay, combined, epochs_of, orders, rank, run, size
+from harness.releases import LIGHTNING
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+
+class Custom(data.Sampler):
+    def __init__(self, draw, length=16):
+        self.draw, self.length = draw, length
+
+    def __iter__(self):
+        return iter(self.draw())
+
+    def __len__(self):
+        return self.length
+
+
+class InPlace(data.Sampler):
+    def __init__(self):
+        self.order = list(SAMPLES)
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+    def __len__(self):
+        return len(self.order)
+
+
+class Buckets(data.BatchSampler):
+    """Of the kind that Lightning can build again around a sampler of its own."""
+
+    def __iter__(self):
+        return (sorted(batch) for batch in super().__iter__())
+
+
+def seed(number):
+    torch.manual_seed(number)
+    random.seed(number)
+    numpy.random.seed(number)
+
+
+def job_of(make_loader, epochs=1, seeds_differ=True, **trainer):
+    class Loads(Job):
+        def run(self):
+            seed(rank() if seeds_differ else 0)
+            self.make_trainer(max_epochs=epochs, **trainer).fit(self)
+
+        def train_dataloader(self):
+            return make_loader()
+
+        def on_train_end(self):
+            self.notes["random"] = [torch.rand(1).item(), random.random(), numpy.random.rand()]
+
+    return Loads
+
+
+def loader_of(sampler):
+    return lambda: DataLoader(SAMPLES, batch_size=2, sampler=sampler())
+
+
+PERMUTATIONS = {
+    "weighted": lambda: data.WeightedRandomSampler([1.0] * 16, 16, replacement=False),
+    "subset": lambda: data.SubsetRandomSampler(SAMPLES),
+    "own generator": lambda: data.SubsetRandomSampler(SAMPLES, torch.Generator().manual_seed(rank())),
+    "numpy": lambda: Custom(lambda: numpy.random.permutation(16)),
+    "in place": InPlace,
+    "cannot be seeded": lambda: Custom(lambda: random.Random(os.urandom(8)).sample(SAMPLES, 16)),
+}
+
+
+@pytest.mark.parametrize("name", PERMUTATIONS)
+def test_ranks_with_different_seeds_share_a_new_draw_each_epoch(name):
+    seen = orders(run(job_of(loader_of(PERMUTATIONS[name]), epochs=3)))
+    assert [sorted(each) for each in seen] == [SAMPLES] * 3
+    assert len(set(map(tuple, seen))) == 3
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 7), reason="stock refuses these samplers")
+@pytest.mark.parametrize("name", ["weighted", "own generator", "numpy", "in place"])
+def test_the_random_states_end_as_on_stock(name):
+    job = job_of(loader_of(PERMUTATIONS[name]), epochs=2)
+    assert [each["random"] for each in run(job)] == [each["random"] for each in run(job, mode="off")]
+
+
+RIGHT_ON_STOCK = {
+    "shuffled": ((1, 0), lambda: DataLoader(SAMPLES[:15], batch_size=2, shuffle=True)),
+    "unshuffled": ((1, 0), lambda: DataLoader(SAMPLES, batch_size=2)),
+    "weighted": ((1, 7), loader_of(lambda: data.WeightedRandomSampler(range(1, 17), 11))),
+    "own batches": ((2, 0), lambda: DataLoader(SAMPLES, batch_sampler=Buckets(data.RandomSampler(SAMPLES), 2, False))),
+    "distributed": ((1, 0, 4), loader_of(lambda: data.DistributedSampler(SAMPLES, seed=5))),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT_ON_STOCK)
+def test_a_loader_that_is_right_on_stock_keeps_its_order(name):
+    first_release, make_loader = RIGHT_ON_STOCK[name]
+    if first_release > LIGHTNING:
+        pytest.skip("it is not right on stock")
+    job = job_of(make_loader, epochs=2, seeds_differ=False)
+    assert run(job) == run(job, mode="off")
+
+
+BATCHES = [[0, 1, 2], [3], [4, 5], [6, 7, 8, 9], [10], [11, 12]]
+
+
+@pytest.mark.parametrize(
+    ("batch_sampler", "right"),
+    [
+        (lambda: BATCHES, BATCHES),
+        (lambda: BATCHES[:5], [*BATCHES[:5], BATCHES[0]]),
+        (lambda: data.BatchSampler(range(13, 1, -1), 3, False), [[13, 12, 11], [10, 9, 8], [7, 6, 5], [4, 3, 2]]),
+        (lambda: Buckets(range(7, -1, -1), 2, False), [[6, 7], [4, 5], [2, 3], [0, 1]]),
+    ],
+)
+def test_whole_batches_are_dealt_in_their_order(batch_sampler, right):
+    notes = run(job_of(lambda: DataLoader(SAMPLES, batch_sampler=batch_sampler())))
+    assert [ids for step in epochs_of(notes)[0] for ids in step] == right
+    assert_as_replay(Job, notes)
+
+
+class OwnShard(Custom):
+    def __init__(self):
+        super().__init__(lambda: SAMPLES[self.rank :: self.num_replicas], 8)
+        self.rank, self.num_replicas = rank(), size()
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        loader_of(OwnShard),
+        loader_of(lambda: Custom(lambda: SAMPLES[rank() :: 2], 8)),
+        loader_of(lambda: data.SubsetRandomSampler(SAMPLES[rank() :: 2])),
+        lambda: DataLoader(SAMPLES, batch_sampler=[[n, n + 2] for n in range(rank(), 16, 4)]),
+        lambda: DataLoader(
+            SAMPLES, batch_sampler=data.BatchSampler(data.DistributedSampler(SAMPLES, shuffle=False), 2, False)
+        ),
+    ],
+)
+def test_a_sampler_that_shards_is_left_alone(make_loader):
+    assert [sorted(orders([each])[0]) for each in run(job_of(make_loader))] == [SAMPLES[::2], SAMPLES[1::2]]
+
+
+def test_nothing_is_dealt_if_lightning_may_not_shard():
+    job = job_of(loader_of(lambda: Custom(lambda: SAMPLES[::-1])))
+    job.shards = False
+    assert [orders([each]) for each in run(job)] == [[SAMPLES[::-1]]] * 2
+
+
+class Endless(data.Sampler):
+    def __init__(self):
+        pass
+
+    def __iter__(self):
+        while True:
+            yield from torch.randperm(16).tolist()
+
+
+def test_a_sampler_without_a_length():
+    first, second = orders(run(job_of(loader_of(Endless), epochs=2, limit_train_batches=4)))
+    assert sorted(first) == sorted(second) == SAMPLES
+    assert first != second
+
+
+class Doubling(DataLoader):
+    """Lightning cannot build it again, because it does not keep its argument."""
+
+    def __init__(self, count):
+        super().__init__(SAMPLES[:count], batch_size=2, sampler=range(count - 1, -1, -1))
+
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class NeverStopping(DataLoader):
+    """It keeps its workers by making one endless iterator in its constructor."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+        self._endless = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        return itertools.islice(self._endless, len(self))
+
+
+def test_a_subclass_that_cannot_be_built_again():
+    assert orders(run(job_of(lambda: Doubling(8)))) == [[14, 12, 10, 8, 6, 4, 2, 0]]
+
+
+@pytest.mark.skipif(LIGHTNING >= (1, 2), reason="Lightning mistakes its batch sampler for one that it can build")
+def test_a_subclass_that_iterates_in_its_constructor():
+    assert sorted(orders(run(job_of(lambda: NeverStopping(SAMPLES, 2, sampler=InPlace()))))[0]) == SAMPLES
+
+
+def test_persistent_workers_and_reloading():
+    reload = (
+        {"reload_dataloaders_every_n_epochs": 1} if LIGHTNING >= (1, 4) else {"reload_dataloaders_every_epoch": True}
+    )
+    for options in ({}, reload):
+        job = job_of(
+            lambda: DataLoader(SAMPLES, 2, sampler=InPlace(), num_workers=1, persistent_workers=True), 2, **options
+        )
+        first, second = orders(run(job))
+        assert sorted(first) == sorted(second) == SAMPLES
+        assert first != second
+
+
+def test_rank_zero_has_a_look_at_its_loader():
+    class Looks(job_of(loader_of(PERMUTATIONS["weighted"]), epochs=3)):
+        def on_train_epoch_start(self):
+            loader = self.trainer.train_dataloader
+            if rank() == 0 and self.current_epoch == 1:
+                next(iter(getattr(loader, "loaders", loader)))
+
+    assert [sorted(each) for each in orders(run(Looks))] == [SAMPLES] * 3
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 2), reason="it has no CombinedLoader")
+@pytest.mark.parametrize(("mode", "steps"), [("min_size", 2), ("max_size_cycle", 4)])
+def test_a_combined_loader(mode, steps):
+    def make_loader():
+        return combined({"long": DataLoader(SAMPLES, 2, sampler=InPlace()), "short": DataLoader(SAMPLES[:8], 2)}, mode)
+
+    class Both(job_of(make_loader)):
+        def training_step(self, batch, index):
+            self.notes["short"] += batch["short"].tolist()
+            return super().training_step(batch["long"], index)
+
+    notes = run(Both)
+    assert len(set(orders(notes)[0])) == len(orders(notes)[0]) == 4 * steps
+    assert sorted(notes[0]["short"] + notes[1]["short"]) == sorted(SAMPLES[:8] * (steps // 2))
+
+
+def test_validation_test_and_prediction():
+    class Evaluates(Job):
+        def val_dataloader(self):
+            seed(rank())
+            return DataLoader(SAMPLES, 2, sampler=data.SubsetRandomSampler(SAMPLES[4:]))
+
+        test_dataloader = predict_dataloader = val_dataloader
+
+        def validation_step(self, ids, index):
+            self.notes["validation"] += ids.tolist()
+
+        def test_step(self, ids, index):
+            self.notes["test"] += ids.tolist()
+
+        def forward(self, ids):
+            self.notes["prediction"] += ids.tolist()
+
+        def run(self):
+            super().run()
+            self.make_trainer().test(self, verbose=False)
+            if LIGHTNING >= (1, 3):
+                self.make_trainer().predict(self)
+
+    first, second = run(Evaluates)
+    for stage in ["validation", "test", "prediction"][: 3 if LIGHTNING >= (1, 3) else 2]:
+        assert sorted(first[stage] + second[stage]) == SAMPLES[4:], stage
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="it has no estimated_stepping_batches")
+def test_a_loader_that_is_made_before_the_fit_begins():
+    class Counts(job_of(loader_of(lambda: data.WeightedRandomSampler([1.0] * 16, 12, replacement=False)))):
+        def configure_optimizers(self):
+            self.notes["estimate"] = self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    notes = run(Counts)
+    assert [each["estimate"] for each in notes] == [3, 3]
+    assert len(set(orders(notes)[0])) == 12
+
+
+def test_ranks_with_data_of_their_own_size_keep_their_own_draws():
+    def make_loader():
+        samples = SAMPLES[: 16 - 8 * rank()]
+        return DataLoader(samples, sampler=data.WeightedRandomSampler([1.0] * len(samples), 8, replacement=False))
+
+    first, second = (orders([each])[0] for each in run(job_of(make_loader)))
+    assert len(first) == len(second) == 4
+    assert max(second) < 8
+
+
+def _generated(number):
+    dice = random.Random(number)
+    samples, batch_size, drop_last = list(range(dice.randint(16, 60))), dice.randint(1, 4), dice.random() < 0.4
+    subset, count = dice.sample(samples, dice.randint(16, len(samples))), dice.randint(16, 70)
+    makers = [
+        lambda generator: data.WeightedRandomSampler([n % 3 for n in samples], count, generator=generator),
+        lambda generator: data.SubsetRandomSampler(subset, generator),
+        lambda generator: data.RandomSampler(samples, True, count, generator),
+        lambda generator: Custom(lambda: subset, len(subset)),
+    ]
+    make, has_own_batches, workers = dice.choice(makers), dice.random() < 0.4, dice.choice([0, 0, 1, 2])
+
+    def make_loader(seed, batch_size=batch_size):
+        sampler = make(torch.Generator().manual_seed(seed))
+        if has_own_batches:
+            return DataLoader(
+                samples, batch_sampler=data.BatchSampler(sampler, batch_size, drop_last), num_workers=workers
+            )
+        return DataLoader(samples, batch_size, sampler=sampler, drop_last=drop_last, num_workers=workers)
+
+    return make_loader, dice.randint(2, 4), batch_size, drop_last
+
+
+@pytest.mark.parametrize("number", range(*map(int, os.environ.get("GENERATED_LOADERS", "0:8").split(":"))))
+def test_a_generated_loader_against_one_device(number):
+    make_loader, count, batch_size, drop_last = _generated(number)
+    seen = sorted(orders(run(job_of(lambda: make_loader(rank())), count))[0])
+    one_device = job_of(lambda: make_loader(0, batch_size=1))
+    one_device.shards = False
+    (drawn,), is_by_batch = orders(run(one_device, 1, mode="off")), make_loader(0).batch_size is None
+    if is_by_batch:
+        batches = list(data.BatchSampler(drawn, batch_size, drop_last))
+        assert seen == sorted(itertools.chain(*batches, *batches[: -len(batches) % count]))
+        return
+    share = -(-len(drawn) // count)
+    assert len(seen) == count * (share - share % batch_size * drop_last)
+    extra, missing = (sum(max(a.count(n) - b.count(n), 0) for n in set(a)) for a, b in ((seen, drawn), (drawn, seen)))
+    assert set(seen) <= set(drawn)
+    assert extra <= -len(drawn) % count
+    assert missing <= count * (share % batch_size) * drop_last

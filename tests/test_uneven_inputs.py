@@ -1,0 +1,294 @@
+"""Shards of different lengths, against a replay in which a rank without a batch counts as zero."""
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from harness.jobs import (
+    Job,
+    Stream,
+    apart,
+    assert_as_replay,
+    checkpoints,
+    epochs_of,
+    failure,
+    features,
+    orders,
+    rank,
+    run,
+)
+from harness.releases import LIGHTNING, TORCH, manual_backward, optimizers_of
+from torch.utils.data import DataLoader
+
+
+class Claiming(Stream):
+    def __len__(self):
+        return 40
+
+
+KINDS = {"sized": list, "stream": Stream, "stream with a wrong length": Claiming}
+
+
+class Uneven(Job):
+    epochs, shards, lengths, kind = 2, False, (5, 3), "stream"
+
+    def train_dataloader(self):
+        start = 2 * sum(self.lengths[: rank()])
+        return DataLoader(KINDS[self.kind](range(start, start + 2 * self.lengths[rank()])), batch_size=2)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.net.parameters(), 0.05)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step"}]
+
+    def on_train_end(self):
+        optimizer = self.trainer.optimizers[0]
+        moments = [each["exp_avg"].tolist() for each in optimizer.state.values()]
+        self.notes["state"] = (self.trainer.global_step, optimizer.param_groups[0]["lr"], moments)
+
+
+def variant(base, **changes):
+    return type(base.__name__, (base,), changes)
+
+
+def run_whole(job):
+    """Every sample was trained on once an epoch, and the ranks end alike."""
+    notes = run(job, len(job.lengths), warns=True)
+    assert [sorted(each) for each in orders(notes)] == [list(range(2 * sum(job.lengths)))] * job.epochs
+    assert all(each["state"] == notes[0]["state"] and each["weights"] == notes[0]["weights"] for each in notes)
+    assert all("stood by for the rest" in message for each in notes for message in each["said"])
+    return notes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("lengths", "accumulate"), [((5, 3), 1), ((1, 6), 2), ((2, 6, 3), 3)])
+def test_automatic_optimization(kind, lengths, accumulate):
+    job = variant(Uneven, kind=kind, lengths=lengths, accumulate=accumulate)
+    assert_as_replay(job, run_whole(job))
+
+
+def test_a_rank_with_an_empty_stream():
+    job = variant(Uneven, lengths=(0, 3))
+    assert_as_replay(job, run_whole(job))
+
+
+def test_one_warning_if_a_rank_idles_for_over_a_tenth():
+    first, second = run_whole(Uneven)
+    assert not second["said"]
+    assert ["rank 1 had data for 3 of this epoch's 5 batches" in each for each in first["said"]] == [True]
+    assert not run_whole(variant(Uneven, lengths=(11, 10)))[0]["said"]
+
+
+class Manual(Uneven):
+    is_manual, backwards_a_step = True, 1
+
+    def configure_optimizers(self):
+        made = super().configure_optimizers()
+        return made if LIGHTNING >= (1, 3) else made[0][0]  # which would step it themselves
+
+    def backward_of(self, loss, optimizer):
+        manual_backward(self, loss, optimizer)
+
+    def training_step(self, ids, index):
+        (optimizer,), ids = optimizers_of(self), self.note(ids)
+        optimizer.zero_grad()
+        for _ in range(self.backwards_a_step):
+            self.backward_of(self.loss(ids) / self.backwards_a_step, optimizer)
+        optimizer.step()
+        if LIGHTNING >= (1, 3):
+            self.lr_schedulers().step()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"lengths": (2, 5, 3), "kind": "sized"},
+        {"kind": "stream with a wrong length"},
+        {"backwards_a_step": 2},
+    ],
+)
+def test_manual_optimization(changes):
+    job = variant(Manual, **changes)
+    assert_as_replay(job, run_whole(job))
+
+
+def test_manual_optimization_with_a_bare_backward():
+    job = variant(Manual, backward_of=lambda self, loss, optimizer: loss.backward())
+    assert_as_replay(job, run(job, warns=True))
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 2), reason="it has no no_sync")
+def test_manual_accumulation():
+    class Accumulating(Manual):
+        lengths = (6, 3)
+
+        def training_step(self, ids, index):
+            (optimizer,), loss = optimizers_of(self), self.loss(self.note(ids)) / 2
+            if index % 2 == 0:
+                with self.trainer.model.no_sync():
+                    return manual_backward(self, loss, optimizer)
+            manual_backward(self, loss, optimizer)
+            optimizer.step()
+            optimizer.zero_grad()
+            return self.lr_schedulers().step() if LIGHTNING >= (1, 3) else None
+
+    assert_as_replay(variant(Accumulating, accumulate=2), run_whole(Accumulating))
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 3), reason="it runs the step once for each optimizer")
+def test_a_gan_whose_first_backward_leaves_gradients_on_the_critic():
+    def step(job, batches, optimizers, backward):
+        for optimizer, sign in zip(optimizers, (1, -1)):
+            optimizer.zero_grad()
+            backward(sum(sign * job.loss(ids) for ids in batches), optimizer)
+            optimizer.step()
+        with torch.no_grad():
+            job.net[2].weight.clamp_(-0.3, 0.3)
+
+    class Gan(Manual):
+        def configure_optimizers(self):
+            return [torch.optim.Adam(self.net[n].parameters(), 0.05) for n in (0, 2)]
+
+        def training_step(self, ids, index):
+            step(self, [self.note(ids)], optimizers_of(self), self.backward_of)
+
+    def replay():
+        alone = Gan()
+        optimizers = alone.configure_optimizers()
+        for batches in (each for epoch in epochs_of(notes) for each in epoch):
+            step(
+                alone, [torch.tensor(ids) for ids in batches if ids], optimizers, lambda loss, _: (loss / 2).backward()
+            )
+        return alone.weights()
+
+    notes = run_whole(Gan)
+    assert notes[1]["weights"] == pytest.approx(apart(replay), abs=1e-5)
+
+
+@pytest.mark.parametrize("base", [Uneven, Manual])
+def test_batch_norm_and_a_moving_average_with_a_short_rank_zero(base):
+    class Normalised(base):
+        lengths = (2, 5)
+
+        def make_net(self):
+            self.average = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+            return torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
+
+        def training_step(self, ids, index):
+            self.average.data += 1
+            return super().training_step(ids, index)
+
+        def on_train_end(self):
+            super().on_train_end()
+            self.notes["counts"] = (int(self.net[0].num_batches_tracked), self.average.item())
+
+    notes = run_whole(Normalised)
+    assert [each["counts"] for each in notes] == [(10, 10)] * 2
+    assert_as_replay(Normalised, notes)
+
+
+@pytest.mark.parametrize(("kind", "interval", "validations"), [("sized", 0.5, 4), ("stream", 1.0, 2), ("stream", 2, 6)])
+def test_validation_checkpoints_logging_and_hooks(kind, interval, validations):
+    class Reads(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, *_):
+            module.notes["outputs"].append(bool(outputs))
+
+    class Busy(Uneven):
+        lengths = (3, 6)
+
+        def options(self):
+            logs = {"logger": pl.loggers.CSVLogger("logs")} if LIGHTNING >= (1, 1) else {}
+            return {"val_check_interval": interval, "callbacks": [checkpoints(monitor="loss"), Reads()], **logs}
+
+        def training_step(self, ids, index):
+            self.log("index", float(index), on_step=True, on_epoch=True, sync_dist=True)
+            return super().training_step(ids, index)
+
+        def training_step_end(self, loss):
+            return loss.mean()
+
+        def val_dataloader(self):
+            return DataLoader([rank()])
+
+        def validation_step(self, ids, index):
+            self.notes["validated"].append(self.trainer.global_step)
+            self.log("loss", self.loss(ids), sync_dist=True)
+
+        def run(self):
+            super().run()
+            self.notes["index"] = float(self.trainer.callback_metrics["index_epoch"])
+
+    Busy.kind = kind
+    first, second = notes = run_whole(Busy)
+    assert first["validated"] == second["validated"]
+    assert len(first["validated"]) == validations
+    assert first["outputs"] == second["outputs"]
+    assert [each["index"] for each in notes] == [pytest.approx((3 + 15) / 9)] * 2
+    assert_as_replay(Busy, notes)
+
+
+def test_a_fit_that_is_resumed():
+    class Resumed(Uneven):
+        kind, lengths = "sized", (3, 5)
+
+        def run(self):
+            self.make_trainer(max_epochs=1, callbacks=[checkpoints()]).fit(self)
+            self.resume()
+
+    assert_as_replay(Resumed, run_whole(Resumed))
+
+
+@pytest.mark.skipif(TORCH < (2, 3), reason="its GradScaler needs a GPU")
+def test_a_gradient_scaler():
+    class Scaled(Uneven):
+        def options(self):
+            scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+            return {"plugins": [pl.plugins.precision.MixedPrecision("16-mixed", "cpu", scaler)]}
+
+        def loss(self, ids):
+            with torch.autocast("cpu", enabled=False):
+                return super().loss(ids)
+
+        def on_train_end(self):
+            super().on_train_end()
+            self.notes["scale"] = self.trainer.precision_plugin.scaler.get_scale()
+
+    notes = run_whole(Scaled)
+    assert [each["scale"] for each in notes] == [2.0 ** (16 + 5)] * 2
+    assert_as_replay(Scaled, notes)
+
+
+@pytest.mark.parametrize("kind", ["sized", "stream"])
+def test_a_job_that_stock_finishes_keeps_its_result(kind):
+    if kind == "stream" and LIGHTNING < (1, 2):
+        pytest.skip("stock counts the end of a stream as a step, so it does not finish")
+    job = variant(Uneven, kind=kind, epochs=50, options=lambda self: {"max_steps": 12})
+    on, off = run(job, warns=True), run(job, mode="off")
+    assert [(each["steps"], each["weights"]) for each in on] == [(each["steps"], each["weights"]) for each in off]
+
+
+def test_max_steps_with_checkpoints_is_evened_out():
+    job = variant(Uneven, kind="sized", epochs=50, options=lambda self: {"max_steps": 10, "callbacks": [checkpoints()]})
+    notes = run(job, warns=True)
+    assert [len(each["steps"]) for each in notes] == [10, 6]
+    assert_as_replay(job, notes)
+
+
+def test_a_collective_of_the_users_gets_an_error_that_says_what_to_do():
+    class Gathers(Uneven):
+        def training_step(self, ids, index):
+            dist.all_reduce(features(ids))
+            return super().training_step(ids, index)
+
+    said = failure(Gathers)
+    assert "rank 1 has run out of data in epoch 0" in said
+    assert "has a collective of its own" in said
+    assert "limit_train_batches" in said
+
+
+def test_sync_batch_norm_gets_one_too():
+    class Normalised(Uneven):
+        def on_train_start(self):
+            self.unused = torch.nn.SyncBatchNorm(3, affine=False, track_running_stats=False)  # it runs only on a GPU
+
+    assert "SyncBatchNorm needs a batch on every rank" in failure(Normalised)
