@@ -19,7 +19,7 @@ from harness.program import build
 from turns import take_turns
 from workloads import WORKS, Gan, Tiny, Transformer
 
-from lightning_ddp_patches.diagnostics.divergence import next_check
+from lightning_ddp_patches.diagnostics.guard import next_check
 from lightning_ddp_patches.reducer.checksum import checksum
 
 
@@ -59,7 +59,7 @@ def compare(name, options):
 
 def guard_share(model, seconds_a_step):
     """The guard's checks in a run of 1,000 steps, as a share of that run."""
-    checks, step = 1, 1  # one at the end
+    checks, step = 2, 1  # one before the first step, and one at the end
     while step <= 1000:
         checks, step = checks + 1, next_check(step)
     start = time.perf_counter()

@@ -9,8 +9,9 @@ import torch
 
 from . import __version__
 from .diagnostics.desync import DesyncDetector
-from .diagnostics.divergence import DivergenceCheck
+from .diagnostics.guard import checks_of
 from .diagnostics.unused import UnusedParameters
+from .diagnostics.verdict import Verdict
 from .fit.fit import Fit, identity, running_fits
 from .fit.listener import FitListener
 from .fit.meeting import Meeting
@@ -18,7 +19,7 @@ from .fit.observers import BackwardObserver, EpochObserver, ManualStepObserver, 
 from .fit.reducer_setup import ReducerSetup
 from .fit.seams import TESTED_LIGHTNING, TESTED_TORCH, Seams, fit_targets
 from .patches import PATCHES
-from .patches.gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, Verdict
+from .patches.gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, PatchState
 from .patching.messages import complain, warn
 from .patching.settings import read_settings
 from .patching.wrapping import Wraps
@@ -31,8 +32,8 @@ class Installation:
         self.lightning = lightning
         self.settings = read_settings([patch.name for patch in PATCHES])
         self.gate = Gate(lightning)
-        self.verdicts = self.gate.judge(self.settings)
-        self._applied = [patch for patch in PATCHES if self.verdicts[patch.name].state == APPLIED]
+        self.states = self.gate.judge(self.settings)
+        self._applied = [patch for patch in PATCHES if self.states[patch.name].state == APPLIED]
         self._wraps = Wraps()
         self._watches_fits = False
 
@@ -47,7 +48,7 @@ class Installation:
         for patch in self._applied:
             assert gate.seams, "a patch applies only to a release that has seams"
             patch.install(gate.package, gate.seams, self._wraps)
-        all_refused = not self._applied and any(verdict.state == UNABLE for verdict in self.verdicts.values())
+        all_refused = not self._applied and any(each.state == UNABLE for each in self.states.values())
         if gate.seams and not flaw and not all_refused:
             self._watch_fits(gate.seams)
 
@@ -57,14 +58,14 @@ class Installation:
             watching_wrappers.release()
         self._watches_fits = False
         for patch in self._applied:
-            self.verdicts[patch.name] = Verdict(SWITCHED_OFF, "undo() was called")
+            self.states[patch.name] = PatchState(SWITCHED_OFF, "undo() was called")
 
     def _report(self) -> None:
         gate = self.gate
         unable: dict[str, list[str]] = {}
-        for name, verdict in self.verdicts.items():
-            if verdict.state == UNABLE:
-                unable.setdefault(verdict.reason, []).append(name)
+        for name, each in self.states.items():
+            if each.state == UNABLE:
+                unable.setdefault(each.reason, []).append(name)
         if unable:
             reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in unable.items())
             complain(f"unable to apply to {gate.package} {gate.version}: {reasons}.", self.settings.mode == "strict")
@@ -98,20 +99,24 @@ class Installation:
             return wrapped(*args, **kwargs)
         names = [patch.name for patch in self._applied]
         fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings.mode, names, trains)
-        if fit.wrapper is None and trainer.world_size <= 1:
+        verdict = Verdict(fit, self.settings.report)
+        is_alone = fit.wrapper is None and trainer.world_size <= 1
+        if is_alone and fit.mode != "audit":
             return wrapped(*args, **kwargs)
-        with fit:
-            reason = fit.why_foreign()
+        with fit, verdict:
+            reason = "it runs on one device" if is_alone else fit.why_foreign()
             if not reason:
-                Meeting(fit, repr((__version__, fit.mode, names)), lambda: self._listeners(fit)).call()
+                Meeting(fit, repr((__version__, fit.mode, names)), lambda: self._listeners(fit, verdict)).call()
+            elif fit.mode == "audit":
+                verdict.not_checked["all"] = f"anything, because {reason}"
             elif trains:
                 fit.log(f"gradients are left to stock Lightning: {reason}")
             return wrapped(*args, **kwargs)
 
-    def _listeners(self, fit: Fit) -> list[FitListener]:
+    def _listeners(self, fit: Fit, verdict: Verdict) -> list[FitListener]:
         """In the order in which they hear each moment."""
         if not fit.trains:
-            return [patch(fit) for patch in self._applied if patch.also_evaluates]
+            return [*(patch(fit) for patch in self._applied if patch.also_evaluates), *checks_of(fit, verdict)]
         return [
             StepTracker(fit),  # first, so that any vote knows the step
             *(patch(fit) for patch in self._applied),
@@ -121,5 +126,5 @@ class Installation:
             ManualStepObserver(fit),
             DesyncDetector(fit),  # before the checks, which would find ranks out of step only as absent
             UnusedParameters(fit),
-            DivergenceCheck(fit),
+            *checks_of(fit, verdict),
         ]

@@ -170,8 +170,8 @@ def native_buckets(reducer: Any, dense: list[torch.Tensor], group: Any) -> list[
         return list(lender._get_zeros_like_grad_buckets())
 
 
-def broadcast_buffers(ddp: Any) -> None:
-    (ddp._sync_buffers if hasattr(ddp, "_sync_buffers") else ddp._sync_params)()
+def name_of_buffer_broadcast(ddp: Any) -> str:
+    return "_sync_buffers" if hasattr(ddp, "_sync_buffers") else "_sync_params"
 
 
 def is_static(ddp: Any) -> bool:

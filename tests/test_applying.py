@@ -140,7 +140,8 @@ def test_a_forks_version_string(suffix):
 @pytest.mark.parametrize("version", ["0.9.0", "nightly"])
 def test_an_unsupported_version_changes_nothing_and_warns_once(version):
     (found, wrappers), said = as_fork(version)
-    assert (set(found.values()), wrappers, len(said)) == ({"unable to apply"}, set(), 1)
+    states = {state for name, state in found.items() if name not in ("rank_seeds", "keep_order", "exact_evaluation")}
+    assert (states, wrappers, len(said)) == ({"unable to apply"}, set(), 1)
     assert version in said[0]
 
 

@@ -63,9 +63,8 @@ class FrozenDiffers(programs.Healthy):
         super().__init__()
         self.stem.requires_grad_(False)
 
-    def loss(self, x, run):
-        self.stem[0].bias.data += run.rank
-        return super().loss(x, run)
+    def prepare(self, wrapper):
+        self.stem[0].bias.data += torch.distributed.get_rank()
 
 
 class NanEverywhere(programs.Healthy):
@@ -183,6 +182,9 @@ def test_the_parameter_report():
     assert ["program.stem.0", "0:SGD", "5", "of", "5", "yes", "partly"] in [
         line.split() for line in printed.splitlines()
     ]
+    headline = printed.splitlines()[0]
+    for fault in ("differ between the ranks (program.stem.0.bias", "in no optimizer", "never got a gradient"):
+        assert fault in headline
     assert second.value[1] == ""
     assert not first.said("no gradient")
 

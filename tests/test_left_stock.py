@@ -39,14 +39,6 @@ def test_rank_zero_logs_the_active_patches_once():
     assert second.value == []
 
 
-@pytest.mark.skipif(TORCH < (1, 11), reason="static_graph= came in torch 1.11")
-def test_static_graph():
-    class Static(programs.Healthy):
-        ddp = (("static_graph", True), ("find_unused_parameters", False))
-
-    assert_left_stock(lambda: weights(fit(Static)), "static_graph=True")
-
-
 @pytest.mark.skipif(TORCH < (1, 10), reason="the hook needs NCCL")
 @pytest.mark.parametrize("step", [None, 2])
 def test_post_local_sgd_registered_before_or_during_training(step):

@@ -37,7 +37,8 @@ def test_an_ordinary_job(seed):
     if stock[0].value[0][0] != stock[1].value[0][0]:
         pytest.skip("stock's ranks differ")
     allowed = [rank.value[2] for rank in stock]
-    for before, after in zip(stock, launch(lambda: job(seed, allowed))):
+    skip = "set_epoch" if stock[0].value[0][2] else ""
+    for before, after in zip(stock, launch(lambda: job(seed, allowed), skip=skip)):
         assert after.value[:2] == before.value[:2]
         assert not after.said("lightning_ddp_patches")
         assert not {kind: count for kind, count in after.value[2].items() if count > before.value[2][kind]}

@@ -100,7 +100,7 @@ def uneven(program, **arguments):
 
 @pytest.mark.parametrize("program", [programs.Healthy, programs.Gan])
 def test_loaders_of_different_lengths_get_a_warning_and_then_the_error(program):
-    ranks = attempt(lambda: uneven(program), timeout=20)
+    ranks = attempt(lambda: uneven(program), timeout=20, skip="uneven_inputs")
     assert "(rank 0: 3; rank 1: 4 batches), so step 3 of epoch 0" in ranks[1].said("differ in length")[0]
     assert "starting a synchronising backward in step 3 of epoch 0" in ranks[1].error
     assert HAS_COLLECTIVE_EACH_STEP or "rank 0: ending training after step 2 of epoch 0" in ranks[0].error

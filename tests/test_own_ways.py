@@ -119,7 +119,7 @@ def test_a_probe_that_rank_zero_trains_asks_the_others_only_once(is_hidden, monk
 
     def run():
         trained = weights(train(Probed))
-        assert sum(each.name not in ("CHECK", "END") for each in questions) <= 2
+        assert sum(each.name in ("OPTIMIZER_STEP", "EMPTY_BACKWARD", "NEW_PARAMETERS") for each in questions) <= 2
         return {name: each for name, each in trained.items() if dist.get_rank() == 0 or "probe" not in name}
 
     assert_as_on_stock(run, may_warn=True)  # the guard sees that the probes differ

@@ -65,17 +65,6 @@ def test_an_unknown_forward_is_refused_and_keeps_working():
     assert_gradients(refused)
 
 
-@pytest.mark.skipif(TORCH < (1, 11), reason="static_graph= came in torch 1.11")
-def test_static_graph_is_refused_before_and_after():
-    def refused():
-        with pytest.raises(RuntimeError, match="static_graph"):
-            patch_ddp(DistributedDataParallel(block(), static_graph=True))
-        with pytest.raises(RuntimeError, match="static_graph"):
-            patch_ddp(DistributedDataParallel(block()))._set_static_graph()
-
-    launch(refused)
-
-
 def test_join_is_refused():
     def joined():
         wrapper = patch_ddp(DistributedDataParallel(block()))

@@ -118,16 +118,16 @@ class Coordinator:
         tallies: Tallies | None = None,
     ) -> Reply:
         """A vote that other ranks need not come to. It ends when they have gone on, or seem to wait for this one."""
-        began, gives_up, suspicions = time.monotonic(), False, 0
+        deadline, gives_up, suspicions = time.monotonic() + patience, False, 0
         with contextlib.suppress(ChannelLost), self._holding_the_turn(None) as waiting:
             while True:
                 mine = self._standing(operation, subject, gives_up=gives_up)
                 reply = self._round(mine, words, waiting, tallies)
-                if reply.result or self._judge(reply.row, mine) is Outcome.DROPPED:
+                if reply.result or self._judge(reply.row, mine) is Outcome.DROPPED or time.monotonic() > deadline:
                     return reply
                 # One round is not enough, because a heartbeat may have lain in the channel for long.
                 suspicions = suspicions + 1 if looks_deadlocked(reply.row, trusts_counter) else 0
-                gives_up = suspicions >= ROUNDS_TO_GIVE_UP or time.monotonic() - began > patience
+                gives_up = suspicions >= ROUNDS_TO_GIVE_UP
         return Reply(None, {}, tallies or {})
 
     def show(

@@ -1,1 +1,1 @@
-"""Status, the divergence guard and the parameter report. None of them changes a result."""
+"""Status, the guard, the audit and the parameter report. None of them changes a result."""

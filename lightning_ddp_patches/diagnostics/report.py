@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._startup import PACKAGES
+from ..patching.messages import first_few
 from .parameter_counts import ParameterCounts
 
 
@@ -61,7 +62,8 @@ class ParameterReport:
             return
         self._rows, self._counts = self._counts.close(), None
         if trainer.is_global_zero:
-            print(_table(self._rows))
+            frozen = {name for name, each in pl_module.named_parameters() if not each.requires_grad}
+            print(f"{_headline(self._rows, frozen)}\n{_table(self._rows)}")
             if os.getpid() != self._home and self._handover.parent.exists():
                 self._handover.write_text(json.dumps(self._rows))
 
@@ -79,6 +81,25 @@ def _remove(folder: str, home: int) -> None:
 
 def _blank(cls: Any) -> Any:
     return cls.__new__(cls)
+
+
+def _headline(rows: list[dict[str, Any]], frozen: set[str]) -> str:
+    optimized = [row for row in rows if row["optimizers"]]
+    faults = {
+        "differ between the ranks": [row for row in rows if row["ranks_agree"] is False],
+        "got gradients but are in no optimizer": [r for r in rows if r["steps_with_gradient"] and not r["optimizers"]],
+        "are in an optimizer but never got a gradient": [
+            r for r in optimized if r["name"] not in frozen and not r["steps_with_gradient"]
+        ],
+        "got gradients but never moved": [row for row in optimized if row["steps_with_gradient"] and not row["moved"]],
+    }
+    found = [
+        f"{len(those)} of {len(rows)} parameters {fault} ({first_few([row['name'] for row in those], 3)})"
+        for fault, those in faults.items()
+        if those
+    ]
+    moved = sum(row["moved"] for row in rows)
+    return f"ParameterReport: {'; '.join(found) or f'nothing is wrong, and {moved} of {len(rows)} parameters moved'}."
 
 
 def _table(rows: list[dict[str, Any]]) -> str:

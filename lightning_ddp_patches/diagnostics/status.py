@@ -39,7 +39,9 @@ def render(status: dict[str, Any]) -> str:
     for found in status["lightning"]:
         lines.append(f"{found['package']} {found['version'] or ''}".strip())
         lines += [f"  cannot be imported: {found['error']}"] if found["error"] else []
-        lines += [f"  {name:20}{each['state']:17}{each['reason']}" for name, each in found["patches"].items()]
+        for name, each in found["patches"].items():
+            why = "" if each["state"] == "applied" else f" ({each['reason']})"
+            lines.append(f"  {name:20}{each['state']:17}repairs {each['repairs']}{why}")
     return "\n".join(lines if status["lightning"] else [*lines, "Lightning is not installed"])
 
 
@@ -64,5 +66,11 @@ def _describe(package: str, error: str | None) -> dict[str, Any]:
         if installation
         else getattr(sys.modules.get(package), "__version__", None),
         "error": error,
-        "patches": {name: verdict._asdict() for name, verdict in installation.verdicts.items()} if installation else {},
+        "patches": _patches_of(installation) if installation else {},
     }
+
+
+def _patches_of(installation: Any) -> dict[str, dict[str, str]]:
+    from ..patches import PATCHES  # it imports torch, which may be absent
+
+    return {each.name: {**installation.states[each.name]._asdict(), "repairs": each.repairs} for each in PATCHES}

@@ -49,6 +49,9 @@ class FitListener:
     def on_backward_start(self, is_local: bool) -> None:
         """Before one of Lightning's own, with the hooks around it."""
 
+    def on_loss(self, loss: Any) -> None:
+        """Of that backward."""
+
     def on_before_backward(self) -> None:
         """Lightning's hook of that name."""
 

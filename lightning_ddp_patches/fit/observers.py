@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable
 
+import torch
+
 from ..control.standings import Operation, StepId
 from ..patching.wrapping import Wraps
 from ..torch_versions import grad_scaler_class, never_compiled
@@ -100,6 +102,8 @@ class BackwardObserver(FitListener):
 
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._fit.tell.on_backward_start(not getattr(self._fit.wrapper, "require_backward_grad_sync", True))
+        if args and torch.is_tensor(args[0]):
+            self._fit.tell.on_loss(args[0])
         return wrapped(*args, **kwargs)
 
 

@@ -105,6 +105,8 @@ class ReducerSetup(FitListener):
     def _announce(self, reason: str | None) -> None:
         patches = ", ".join(self._fit.patches)
         line = f"gradients are left to stock Lightning: {reason}" if reason else f"active: {patches}"
+        if self._fit.mode == "audit":
+            line = "auditing stock Lightning. Nothing is repaired, and the verdict comes at the end"
         if line != self._announced:
             self._announced = line
             self._fit.log(line)

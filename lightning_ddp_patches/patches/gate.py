@@ -16,7 +16,7 @@ from .patch import Patch
 APPLIED, NOT_NEEDED, SWITCHED_OFF, UNABLE = "applied", "not needed", "switched off", "unable to apply"
 
 
-class Verdict(NamedTuple):
+class PatchState(NamedTuple):
     state: str
     reason: str
 
@@ -32,33 +32,35 @@ class Gate:
     def flaw(self, targets: list[Target]) -> str | None:
         return next(filter(None, (target.flaw(self.package) for target in targets)), None)
 
-    def judge(self, settings: Settings) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
+    def judge(self, settings: Settings) -> dict[str, PatchState]:
+        states: dict[str, PatchState] = {}
         for patch in PATCHES:
-            verdicts[patch.name] = self._judge(patch, settings, verdicts)
-        flaws = [verdict.reason for verdict in verdicts.values() if verdict.state == UNABLE]
+            states[patch.name] = self._judge(patch, settings, states)
+        flaws = [each.reason for each in states.values() if each.state == UNABLE]
         if flaws and self.release and not TESTED_LIGHTNING.holds(self.release):
             # In a release that we never ran, one changed target casts doubt on the rest.
-            refusal = Verdict(UNABLE, flaws[0])
-            return {name: refusal if verdict.state == APPLIED else verdict for name, verdict in verdicts.items()}
-        return verdicts
+            refusal = PatchState(UNABLE, flaws[0])
+            return {name: refusal if each.state == APPLIED else each for name, each in states.items()}
+        return states
 
-    def _judge(self, patch: type[Patch], settings: Settings, earlier: dict[str, Verdict]) -> Verdict:
+    def _judge(self, patch: type[Patch], settings: Settings, earlier: dict[str, PatchState]) -> PatchState:
         if not settings.repairs:
-            return Verdict(SWITCHED_OFF, f"{MODE_VARIABLE}={settings.mode}")
+            return PatchState(SWITCHED_OFF, f"{MODE_VARIABLE}={settings.mode}")
         if patch.name in settings.skipped:
-            return Verdict(SWITCHED_OFF, f"named in {SKIP_VARIABLE}")
+            return PatchState(SWITCHED_OFF, f"named in {SKIP_VARIABLE}")
         if patch.is_opt_in and patch.name not in settings.enabled:
-            return Verdict(SWITCHED_OFF, f"not named in {ENABLE_VARIABLE}")
+            return PatchState(SWITCHED_OFF, f"not named in {ENABLE_VARIABLE}")
         if self.release and SUPPORTED_LIGHTNING.holds(self.release) and not patch.releases.holds(self.release):
-            return Verdict(NOT_NEEDED, f"the fault is in releases {patch.releases}")
+            return PatchState(NOT_NEEDED, f"the fault is in releases {patch.releases}")
         flaw = self.flaw(patch.targets(self.seams)) if self.seams else self.unsupported
         if flaw:
-            return Verdict(UNABLE, flaw)
+            return PatchState(UNABLE, flaw)
         needed = [earlier[name].state for name in patch.needs_one_of]
         if needed and APPLIED not in needed:
-            return Verdict(UNABLE if UNABLE in needed else SWITCHED_OFF, f"it needs {' or '.join(patch.needs_one_of)}")
-        return Verdict(APPLIED, f"the fault is in releases {patch.releases}")
+            return PatchState(
+                UNABLE if UNABLE in needed else SWITCHED_OFF, f"it needs {' or '.join(patch.needs_one_of)}"
+            )
+        return PatchState(APPLIED, f"the fault is in releases {patch.releases}")
 
     def _why_unsupported(self) -> str | None:
         found = (("Lightning", self.version, SUPPORTED_LIGHTNING), ("torch", torch.__version__, SUPPORTED_TORCH))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 MODE_VARIABLE = "LIGHTNING_DDP_PATCHES"
 SKIP_VARIABLE = "LIGHTNING_DDP_PATCHES_SKIP"
 ENABLE_VARIABLE = "LIGHTNING_DDP_PATCHES_ENABLE"
+REPORT_VARIABLE = "LIGHTNING_DDP_PATCHES_REPORT"
+JOB_VARIABLE = "_LIGHTNING_DDP_PATCHES_JOB"  # ours. The ranks that a script starts inherit it
 MODES = ("on", "off", "audit", "strict")
 _SYNONYMS = {"": "on", "1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
@@ -16,6 +19,7 @@ class Settings(NamedTuple):
     mode: str
     skipped: frozenset[str]
     enabled: frozenset[str]
+    report: Path | None
 
     @property
     def repairs(self) -> bool:
@@ -35,7 +39,18 @@ def read_settings(patch_names: list[str]) -> Settings:
     mode = read_mode()
     skipped = _read_names(SKIP_VARIABLE, patch_names, mode)
     enabled = _read_names(ENABLE_VARIABLE, [*patch_names, "all"], mode)
-    return Settings(mode, skipped, frozenset(patch_names) if "all" in enabled else enabled)
+    return Settings(mode, skipped, frozenset(patch_names) if "all" in enabled else enabled, _read_report(mode))
+
+
+def _read_report(mode: str) -> Path | None:
+    typed = os.environ.get(REPORT_VARIABLE, "").strip()
+    if not typed or mode == "off":
+        return None
+    path = Path(typed).expanduser().absolute()
+    if path.is_dir():
+        raise ValueError(f"{REPORT_VARIABLE}={typed!r} is a folder. Name a file, such as audit.json.")
+    os.environ.setdefault(JOB_VARIABLE, os.urandom(8).hex())
+    return path
 
 
 def _read_names(variable: str, valid: list[str], mode: str) -> frozenset[str]:

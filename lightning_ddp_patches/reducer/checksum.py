@@ -11,7 +11,19 @@ import torch
 from ..torch_versions import CAN_VIEW_AS_INTEGERS
 
 _CHUNK = 1 << 22  # elements, which bounds the temporary memory
+_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def has_checksum(tensor: torch.Tensor) -> bool:
+    """A frozen model or a batch may hold tensors of any kind."""
+    if "Uninitialized" in type(tensor).__name__ or type(tensor.data) is not torch.Tensor:
+        return False
+    is_exotic = tensor.is_quantized or getattr(tensor, "is_nested", False) or tensor.device.type not in ("cpu", "cuda")
+    return not is_exotic and tensor.layout == torch.strided and tensor.dtype in _DTYPES
 
 
 def checksum(tensor: torch.Tensor) -> int:

@@ -20,6 +20,7 @@ from .random_streams import RandomStreams, States, draw_from_each_global
 
 FindCoordinator = Callable[[], Optional[Coordinator]]
 
+_SECONDS_FOR_ALL_TO_DRAW = 300.0  # then this rank is taken to be alone
 _ITEMS_COMPARED = 1024
 _ITEMS_AT_A_TIME = 256  # of a sampler that has no length
 
@@ -116,7 +117,7 @@ def _streams_of(sampler: Any) -> RandomStreams:
 def _agree_on_states(coordinator: Coordinator, own: States, sizes: Any) -> States | None:
     """Rank 0's. Empty if the ranks' sizes differ, so that each has data of its own. None if not all came."""
     digests = (zlib.crc32(repr(sizes).encode()), zlib.crc32(b"".join(own.values())))
-    result = coordinator.ask(Operation.DRAW, *map(both_ways, digests)).result
+    result = coordinator.ask(Operation.DRAW, *map(both_ways, digests), patience=_SECONDS_FOR_ALL_TO_DRAW).result
     if not result:
         return None
     same_sizes, same_states = map(is_unanimous, result.words)

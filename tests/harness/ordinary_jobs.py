@@ -249,7 +249,7 @@ def on_rank_zero(hook, action):
 
 
 def run(seed):
-    """The weights, and the last metrics."""
+    """The weights, the last metrics, and whether stock repeats an epoch's order."""
     dice = random.Random(seed)
     torch.manual_seed(seed)
     module, samples = Job(dice), torch.randn(dice.choice([48, 70]), WIDTH)
@@ -276,4 +276,5 @@ def run(seed):
         trainer = pl.Trainer(max_epochs=trainer.current_epoch + 1, **running_ranks(ddp))
         trainer.fit(module.float(), training, validation, ckpt_path="saved.ckpt" if afterwards == "resume" else None)
     weights = {name: each.detach().float().numpy().tobytes() for name, each in module.named_parameters()}
-    return weights, {name: repr(float(value)) for name, value in trainer.callback_metrics.items()}
+    repeats = (isinstance(training, dict) and LIGHTNING < (2, 0)) or (afterwards == "resume" and loader.num_workers > 0)
+    return weights, {name: repr(float(value)) for name, value in trainer.callback_metrics.items()}, repeats

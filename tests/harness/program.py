@@ -228,7 +228,7 @@ STOCK_ERRORS = {
     "graph freed": "Trying to backward through the graph a second time",
     "mispaired collectives": r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match",
     "out of step": "the ranks are out of step",
-    "waits in vain": r"gloo/transport/tcp/\S+\] (Timed out|Connection closed|Read error)",
+    "waits in vain": r"gloo/transport/tcp/\S+\] (Timed out|Connection closed|Read error)|Application timeout caused",
 }
 
 

@@ -22,7 +22,7 @@ from ...patching.versions import Releases
 from ...patching.wrapping import Wraps
 from ...sampling import loaders
 from ...sampling.dealing import DealtBatches, Unpadded
-from ...torch_versions import broadcast_buffers
+from ...torch_versions import name_of_buffer_broadcast
 from ..patch import Patch
 
 
@@ -59,7 +59,7 @@ class ExactEvaluation(Patch):
         if self.fit.can_talk and self.fit.coordinator.ask(Operation.EVALUATION_START).result:
             if wrapper.require_forward_param_sync:
                 with torch.no_grad():
-                    broadcast_buffers(wrapper)
+                    getattr(wrapper, name_of_buffer_broadcast(wrapper))()
             # As a first forward would leave it. Lightning's own wrapper broadcasts at every forward.
             wrapper.require_forward_param_sync = type(wrapper).__name__ == "LightningDistributedDataParallel"
             self._during_evaluation.enter_context(changed(wrapper, "broadcast_buffers", False))

@@ -6,6 +6,7 @@ next, or until the epoch ends, unless every rank makes it at the same point.
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -67,9 +68,17 @@ class StopTogether(Patch):
 
     @override
     def on_epoch_done(self) -> None:
-        if self._in_lockstep and self.fit.can_talk:
-            result = self.fit.coordinator.ask(Operation.EPOCH_END).result
-            self._grant(result.flags if result else 0)
+        fit = self.fit
+        is_last = fit.trainer.max_epochs == fit.coordinator.step.epoch + 1
+        is_settled = self._agreed & _STOP and fit.trainer.should_stop
+        if self._in_lockstep and fit.can_talk and not is_last and not is_settled:
+            self._agreed &= ~_STOP
+            requests = self._requests()
+            result = fit.coordinator.ask(Operation.EPOCH_END, patience=math.inf if requests else fit.patience).result
+            if result:
+                self._grant(result.flags)
+            elif requests & _STOP:
+                self._held, fit.trainer.should_stop = self._held | _STOP, False
         self._held &= ~_END_EPOCH
         self._agreed &= ~_END_EPOCH
 

@@ -38,6 +38,7 @@ class UnevenInputs(Patch):
         super().__init__(fit)
         self._epoch: UnevenEpoch | None = None
         self._epochs = 0
+        self._hears_hooks = False  # a fork's loop may go around them
         self._stand_in, self._hand_over = StandIn(fit), HandOver(fit)
         self._in_lockstep = True  # agreed between the ranks, like the next
         self._has_warned = False
@@ -51,6 +52,10 @@ class UnevenInputs(Patch):
     def on_fit_start(self) -> None:
         BatchFeed(self.fit, self._begin_epoch).start()
         self.fit.cleanup.callback(self._end_epoch)
+
+    @override
+    def on_train_start(self) -> None:
+        self._hears_hooks = True
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
@@ -87,7 +92,7 @@ class UnevenInputs(Patch):
     def _begin_epoch(self, fetch: Fetch, first_index: int) -> Fetch:
         self._end_epoch()
         self._epochs += 1
-        if not self._in_lockstep or not self.fit.can_talk:
+        if not (self._hears_hooks and self._in_lockstep and self.fit.can_talk):
             return fetch
         self._epoch = UnevenEpoch(self.fit, self._epochs, fetch, first_index, self._stand_in, lambda: self._in_lockstep)
         return self._epoch.fetch

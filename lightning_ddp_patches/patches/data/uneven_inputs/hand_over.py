@@ -11,8 +11,8 @@ from ....control.bits import mask_of, members_of
 from ....control.broadcast import broadcast
 from ....control.standings import Operation
 from ....fit.fit import Fit
-from ....reducer.checksum import checksum
-from ....reducer.parameters import ignored_by, is_ordinary, parameters_of, unignored_parameters
+from ....reducer.checksum import checksum, has_checksum
+from ....reducer.parameters import ignored_by, parameters_of, unignored_parameters
 from .stand_in import cleared_gradients
 
 
@@ -104,7 +104,7 @@ class HandOver:
     def _frozen(self) -> dict[str, torch.Tensor]:
         wrapper = self._fit.wrapper
         named = unignored_parameters(wrapper.module, ignored_by(wrapper))
-        return {name: each for name, each in named if not each.requires_grad and is_ordinary(each)}
+        return {name: each for name, each in named if not each.requires_grad and has_checksum(each)}
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         wrapper = self._fit.wrapper

@@ -5,6 +5,7 @@ We let it keep the rank's own values, and overwrite them just before it takes th
 
 from __future__ import annotations
 
+import math
 import zlib
 from typing import Any, NamedTuple
 
@@ -88,7 +89,8 @@ class KeptValues(FitListener):
             mine[("value", *label)] = _tally_of(label, values)
             mine[("sizes", *label)] = Tally.of(zlib.crc32(repr([each.batch_size for each in values]).encode()))
         coordinator.advance()
-        result, _, merged = coordinator.ask(Operation.EPOCH_VALUES, tallies=mine)
+        patience = math.inf if ledger else self._fit.patience  # stock waits only for a value that it has to reduce
+        result, _, merged = coordinator.ask(Operation.EPOCH_VALUES, tallies=mine, patience=patience)
         for label in sorted(_Label(*key[1:]) for key in merged if key[0] == "value" and len(key) > len(_Label._fields)):
             sizes, value = merged[("sizes", *label)], _combined(label, merged[("value", *label)])
             if label not in ledger:

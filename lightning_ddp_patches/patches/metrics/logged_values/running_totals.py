@@ -6,6 +6,7 @@ answering until every rank has reached that point.
 
 from __future__ import annotations
 
+import math
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -117,6 +118,7 @@ class RunningTotals:
         coordinator = self._fit.coordinator
         while True:
             totals = self._totals(results)
+            pending = {label for label, each in totals.items() if each._computed is None}
             if point in (_READ, _HOOKS_DONE):
                 self._compute_the_rest(results, totals)
             metrics = self._metrics(results) if _READ < point <= _BATCHES_DONE else {}
@@ -124,9 +126,16 @@ class RunningTotals:
             mine.update({tuple(label): Tally.of(place) for place, label in enumerate(metrics)})
             if point != _READ:
                 coordinator.advance()
-            result, _, merged = coordinator.ask(Operation.EPOCH_VALUES, 1 << point, tallies=mine)
+            # Stock waits only for a value that it has to reduce.
+            patience = math.inf if pending else self._fit.patience
+            result, _, merged = coordinator.ask(Operation.EPOCH_VALUES, 1 << point, tallies=mine, patience=patience)
             tallies = {_Label(*key): each for key, each in merged.items() if len(key) == len(_Label._fields)}
-            self._write(results, totals, tallies)
+            if result:
+                self._show_those_of_others(results, totals, tallies)
+            for label in totals if result else pending:
+                own = totals[label].value
+                reduced = as_tensor(tallies[label], label.reduction, own.dtype, own.device)
+                totals[label]._computed = reduced.reshape(own.shape)
             if result and result.words[0] == 1 << point:
                 self._compute_unlike_metrics(results, metrics, tallies)
             if not result or not result.words[0] & ((1 << point) - 1):
@@ -144,15 +153,12 @@ class RunningTotals:
         finally:
             self._is_reading = False
 
-    def _write(self, results: Any, totals: dict[_Label, Any], tallies: Tallies) -> None:
+    def _show_those_of_others(self, results: Any, totals: dict[_Label, Any], tallies: Tallies) -> None:
         of_others = self._of_others.setdefault(id(results), {})
         for label in [label for label in of_others if label.reduction != "metric"]:
             del of_others[label]
         for label, tally in tallies.items():
-            if label in totals:
-                own = totals[label].value
-                totals[label]._computed = as_tensor(tally, label.reduction, own.dtype, own.device).reshape(own.shape)
-            elif label.is_synced and not label.part and label.reduction != "metric":
+            if label not in totals and label.is_synced and not label.part and label.reduction != "metric":
                 dtype = torch.float64 if tally.is_double else torch.float32
                 of_others[label] = as_tensor(tally, label.reduction, dtype, self._fit.device)
 

@@ -1,0 +1,1 @@
+"""One file a check. Each has a code, under which it reports."""

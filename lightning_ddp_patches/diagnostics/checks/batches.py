@@ -1,0 +1,124 @@
+"""Ranks that train on the same batches. The guard looks only at streams, which Lightning cannot shard."""
+
+from __future__ import annotations
+
+import numbers
+import zlib
+from typing import Any, Hashable, Iterable, Iterator, Mapping
+
+import torch
+
+from ...control.bits import members_of
+from ...fit.fit import Fit
+from ...fit.listener import override
+from ...patching.messages import ranks_in_words
+from ...reducer.checksum import checksum, has_checksum
+from ...sampling import loaders
+from ..verdict import Finding, Verdict
+from .check import WANTS_FACTS, Comparison, Holders
+
+_BATCHES = 3
+_DEPTH = 4
+_LONGEST_COUNTER = 4096
+
+
+class SameBatches(Comparison):
+    code = "same-batches"
+
+    def __init__(self, fit: Fit, verdict: Verdict) -> None:
+        super().__init__(fit, verdict)
+        self._fingerprints: list[int] = []
+        self._counted: list[float] | None = []  # all that the batches held, while that was a counter
+        self._losses: list[float] = []
+        self._is_evaluating = self._is_done = self._has_stream = False
+        self.note_not_checked("whether the ranks have the same batches, for which it needs two that it can read")
+
+    @override
+    def on_evaluation_start(self) -> None:
+        self._is_evaluating = True
+
+    @override
+    def on_evaluation_end(self) -> None:
+        self._is_evaluating = False
+
+    @override
+    def on_batch(self, batch: Any, loader: int) -> None:
+        if self._is_done or self._is_evaluating or len(self._fingerprints) == _BATCHES:
+            return
+        leaves = loaders.loaders_in(self.fit.trainer.train_dataloader)
+        self._has_stream = not leaves or any(map(loaders.is_stream, leaves))
+        parts = list(_parts_of(batch, _DEPTH)) if self._has_stream or self.fit.mode == "audit" else []
+        self._is_done = not parts
+        if parts:
+            self._fingerprints.append(zlib.crc32(repr([*map(_fingerprint, parts)]).encode()))
+            self._counted = _counting_on(self._counted, parts)
+
+    @override
+    def on_loss(self, loss: torch.Tensor) -> None:
+        if self._counted and not self._is_done and len(self._losses) < _BATCHES:
+            self._losses.append(loss.detach().sum().item())
+
+    @override
+    def signal(self) -> int:
+        return WANTS_FACTS if len(self._fingerprints) > 1 and not self._is_done else 0
+
+    @override
+    def facts(self) -> Iterable[Hashable]:
+        # A batch that never changes is a dummy. A counter may be one, and then the ranks' losses differ.
+        is_dummy = len(set(self._fingerprints)) < 2 or (self._counted and not self._losses)
+        return [] if is_dummy else [(tuple(self._fingerprints), repr(self._losses) if self._counted else "")]
+
+    @override
+    def was_compared(self) -> None:
+        if len(self._fingerprints) > 1:
+            self.note_checked("that the ranks' first batches differ")
+        self._is_done |= len(self._fingerprints) == _BATCHES
+
+    @override
+    def judge(self, holders: Holders, when: str) -> Finding | None:
+        (fingerprints, _), ranks = max(
+            holders.items(), key=lambda each: len(members_of(each[1])), default=(((), ""), 0)
+        )
+        if len(members_of(ranks)) < 2:
+            return None
+        evidence = f"{ranks_in_words(members_of(ranks))} had the same first {len(fingerprints)} training batches."
+        if self._has_stream:
+            return Finding(
+                self.code,
+                evidence,
+                "an iterable data set that is not sharded. Lightning cannot shard one, so every rank reads all of it.",
+                "in its `__iter__`, keep this rank's share, as in "
+                "`itertools.islice(samples, torch.distributed.get_rank(), None, torch.distributed.get_world_size())`.",
+            )
+        return Finding(
+            self.code,
+            evidence,
+            "the loader was not sharded, because Lightning passed over it or was told not to replace samplers.",
+            f"if you switched that off, give the loader a DistributedSampler. Otherwise {self.by_patch('samplers')}",
+        )
+
+
+def _parts_of(batch: Any, depth: int) -> Iterator[Any]:
+    if torch.is_tensor(batch):
+        yield from [batch] * has_checksum(batch)
+    elif isinstance(batch, (str, bytes, numbers.Number)) or type(batch).__name__ == "ndarray":
+        yield batch
+    elif depth:
+        inside = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else None
+        for part in getattr(batch, "__dict__", {}).values() if inside is None else inside:
+            yield from _parts_of(part, depth - 1)
+
+
+def _fingerprint(part: Any) -> Any:
+    return checksum(part) if torch.is_tensor(part) else zlib.crc32(part.tobytes()) if hasattr(part, "tobytes") else part
+
+
+def _counting_on(counted: list[float] | None, parts: list[Any]) -> list[float] | None:
+    part = parts[0]
+    is_small = (
+        part.numel() <= _LONGEST_COUNTER and not part.is_complex() if torch.is_tensor(part) else isinstance(part, int)
+    )
+    if counted is None or parts[1:] or not is_small:
+        return None
+    values = counted + torch.as_tensor(part).reshape(-1).tolist()
+    return values if all(value == values[0] + n for n, value in enumerate(values)) else None

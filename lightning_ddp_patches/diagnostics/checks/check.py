@@ -1,0 +1,80 @@
+"""What a check declares."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, ClassVar, Dict, Hashable, Iterable
+
+from ...control.bits import both_ways, members_of
+from ...fit.fit import Fit
+from ...fit.listener import FitListener
+from ...patching.messages import ranks_in_words
+from ..verdict import Finding, Verdict
+
+Holders = Dict[Any, int]  # each fact, with a mask of the ranks that gave it
+WANTS_FACTS = both_ways(0) | both_ways(1)
+
+
+class Check(FitListener):
+    code: ClassVar[str]
+
+    def __init__(self, fit: Fit, verdict: Verdict) -> None:
+        self.fit, self.verdict = fit, verdict
+
+    def note_checked(self, what: str) -> None:
+        self.verdict.checked[self.code] = what
+
+    def note_not_checked(self, why: str) -> None:
+        self.verdict.not_checked[self.code] = why
+
+    def by_opt_in(self, name: str) -> str:
+        return f"set LIGHTNING_DDP_PATCHES_ENABLE={name}, and run without LIGHTNING_DDP_PATCHES=audit."
+
+    def by_patch(self, name: str) -> str:
+        if self.fit.mode == "audit":
+            return f"the {name} patch repairs this, so run without LIGHTNING_DDP_PATCHES=audit."
+        return f"the {name} patch repairs this if it is applied, which `python -m lightning_ddp_patches status` shows."
+
+
+class Comparison(Check):
+    """A check that the guard puts to the ranks."""
+
+    is_cheap: ClassVar[bool] = True
+    may_be_put_right: ClassVar[bool] = False  # by the user's hooks at the end of the batch
+
+    def signal(self) -> int:
+        """A word of the vote. Facts travel only if the ranks' words are not unanimous."""
+        raise NotImplementedError
+
+    def facts(self) -> Iterable[Hashable]:
+        raise NotImplementedError
+
+    def judge(self, holders: Holders, when: str) -> Finding | None:
+        """The same on every rank."""
+        raise NotImplementedError
+
+    def was_compared(self) -> None:
+        """All ranks came."""
+
+
+def digest(facts: Any) -> int:
+    return both_ways(zlib.crc32(repr(facts).encode()))
+
+
+def differing(holders: Holders) -> dict[Any, list[tuple[int, Any]]]:
+    """For facts that are (name, value): the names with several values, each with (ranks, value) by lowest rank.
+
+    What only some ranks hold is no difference.
+    """
+    by_name: dict[Any, list[tuple[int, Any]]] = {}
+    for (name, value), ranks in holders.items():
+        by_name.setdefault(name, []).append((ranks, value))
+    return {name: sorted(each, key=lambda pair: pair[0] & -pair[0]) for name, each in by_name.items() if each[1:]}
+
+
+def who_differs(differences: Iterable[list[tuple[int, Any]]]) -> str:
+    ranks = 0
+    for (first, _), *others in differences:
+        ranks |= first & -first | sum(mask for mask, _ in others)
+    lowest, *rest = members_of(ranks)
+    return f"rank {lowest} differs from {ranks_in_words(rest)}"

@@ -1,0 +1,102 @@
+"""Steps or loader workers that draw random numbers, from the same state on several ranks."""
+
+from __future__ import annotations
+
+import mmap
+import zlib
+from typing import Any, Hashable, Iterable
+
+import torch
+from torch.utils.data._utils import fetch
+
+from ...control.bits import members_of
+from ...fit.fit import Fit
+from ...fit.listener import override
+from ...patching.messages import ranks_in_words
+from ...sampling import loaders
+from ...sampling.random_streams import RandomStreams, States
+from ..verdict import Finding, Verdict
+from .check import WANTS_FACTS, Comparison, Holders
+
+_STREAMS = ("torch", "random", "numpy", "cuda")
+_LOADING = ("loading a batch", "loader workers")
+
+
+class SameRandomNumbers(Comparison):
+    code = "same-random-numbers"
+
+    def __init__(self, fit: Fit, verdict: Verdict) -> None:
+        super().__init__(fit, verdict)
+        self._streams = RandomStreams(with_cuda=True)
+        self._before_step: States = {}
+        self._drawn: set[tuple[str, str, int]] = set()  # where, from which stream, and its state before
+        self._is_evaluating = False
+        self._of_loading = memoryview(b"")
+
+    @override
+    def on_fit_start(self) -> None:
+        # Memory that forked workers share with this rank. It has a state for each of _LOADING and _STREAMS.
+        self._of_loading = memoryview(mmap.mmap(-1, 4 * len(_LOADING) * len(_STREAMS))).cast("I")
+        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+            self.fit.wraps.wrap(fetcher, "fetch", self._fetch)
+
+    @override
+    def on_evaluation_start(self) -> None:
+        self._is_evaluating = True
+
+    @override
+    def on_evaluation_end(self) -> None:
+        self._is_evaluating = False
+
+    @override
+    def on_batch_start(self, index: int) -> None:
+        self._before_step = self._streams.get()
+
+    @override
+    def on_batch_end(self) -> None:
+        self._drawn.update(("training steps", *each) for each in _used(self._before_step, self._streams.get()).items())
+
+    def _fetch(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        worker = torch.utils.data.get_worker_info()
+        if self._is_evaluating or (worker and worker.id):
+            return wrapped(*args, **kwargs)
+        streams = RandomStreams()
+        before, batch = streams.get(), wrapped(*args, **kwargs)
+        for stream, state in _used(before, streams.get()).items():
+            place = bool(worker) * len(_STREAMS) + _STREAMS.index(stream)
+            self._of_loading[place] = self._of_loading[place] or state
+        return batch
+
+    @override
+    def signal(self) -> int:
+        return WANTS_FACTS if self._drawn or any(self._of_loading) else 0
+
+    @override
+    def facts(self) -> Iterable[Hashable]:
+        places = [(where, stream) for where in _LOADING for stream in _STREAMS]
+        return [*self._drawn, *((*place, state) for place, state in zip(places, self._of_loading) if state)]
+
+    @override
+    def was_compared(self) -> None:
+        self._drawn.clear()
+        contexts = [each.multiprocessing_context for each in loaders.loaders_in(self.fit.trainer.train_dataloader)]
+        self.note_checked("the global random generators")
+        if any(each and each.get_start_method() != "fork" for each in contexts):
+            self.verdict.not_checked[f"{self.code} in workers"] = "random numbers in workers that are not forked"
+
+    @override
+    def judge(self, holders: Holders, when: str) -> Finding | None:
+        same = {fact[:2]: ranks for fact, ranks in holders.items() if len(members_of(ranks)) > 1}
+        if not same:
+            return None
+        places = "; ".join(f"from {stream} in {where}" for where, stream in sorted(same))
+        return Finding(
+            self.code,
+            f"{ranks_in_words(members_of(max(same.values())))} draw the same random numbers: {places}.",
+            "every rank has the same seed, so the ranks' noise, dropout masks or augmentations are the same.",
+            self.by_opt_in("rank_seeds"),
+        )
+
+
+def _used(before: States, after: States) -> dict[str, int]:
+    return {name: zlib.crc32(state) for name, state in before.items() if after[name] != state}

@@ -1,0 +1,73 @@
+"""Learning rates and other settings of the optimizers that differ between the ranks."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, Hashable, Iterable
+
+import torch
+
+from ...control.bits import members_of
+from ...fit.listener import override
+from ...patching.messages import first_few, ranks_in_words
+from ..verdict import Finding
+from .check import Comparison, Holders, differing, digest
+
+
+class RatesDiffer(Comparison):
+    code = "rates-differ"
+    may_be_put_right = True
+
+    @override
+    def signal(self) -> int:
+        return digest(self.facts())
+
+    @override
+    def facts(self) -> Iterable[Hashable]:
+        return [
+            (f"{key} of group {g} of optimizer {o}", _shown(value))
+            for o, optimizer in enumerate(self.fit.optimizers())
+            for g, group in enumerate(optimizer.param_groups)
+            for key, value in group.items()
+            if key != "params" and _shown(value)
+        ]
+
+    @override
+    def was_compared(self) -> None:
+        self.note_checked("the optimizers' settings")
+
+    @override
+    def judge(self, holders: Holders, when: str) -> Finding | None:
+        found = [
+            f"{name} is "
+            + " and ".join(f"{value} on {ranks_in_words(members_of(ranks))}" for ranks, value in values[:3])
+            for name, values in differing(holders).items()
+        ]
+        if not found:
+            return None
+        follows_own_value = "monitor-differs" in self.verdict.findings or (
+            "monitored_values" not in self.fit.patches and any(each.get("monitor") for each in self.fit.schedulers())
+        )
+        if follows_own_value:
+            cause, remedy = "a plateau scheduler follows each rank's own value.", self.by_patch("monitored_values")
+        else:
+            cause = (
+                "a scheduler or your own code sets it from something that differs between the ranks, or on one rank."
+            )
+            remedy = "set it on every rank from a shared value, such as `self.all_gather(value).mean()`."
+        return Finding(
+            self.code,
+            f"the ranks' learning rates or other settings differ {when}: {first_few(found, 3)}.",
+            cause,
+            remedy,
+        )
+
+
+def _shown(value: Any) -> str:
+    """Empty for what is not a number, or a few of them."""
+    if isinstance(value, (tuple, list)) and 0 < len(value) <= 4 and all(map(_shown, value)):
+        return f"({', '.join(map(_shown, value))})"
+    is_number = (
+        value.numel() == 1 and not value.is_complex() if torch.is_tensor(value) else isinstance(value, numbers.Real)
+    )
+    return repr(float(value)) if is_number else ""

@@ -1,0 +1,128 @@
+"""Parameters that differ between the ranks: those that are trained, and frozen ones that have changed."""
+
+from __future__ import annotations
+
+import multiprocessing
+from typing import Any, Hashable, Iterable
+
+from ...fit.fit import Fit
+from ...fit.listener import override
+from ...patching.messages import first_few
+from ...reducer.checksum import checksum, has_checksum
+from ...reducer.parameters import ignored_by, is_in_shared_memory, parameters_of, unignored_parameters
+from ..verdict import Finding, Verdict
+from .check import WANTS_FACTS, Comparison, Holders, differing, digest, who_differs
+
+
+class WeightsDiffer(Comparison):
+    code = "weights-differ"
+    is_cheap, may_be_put_right = False, True
+
+    def __init__(self, fit: Fit, verdict: Verdict) -> None:
+        super().__init__(fit, verdict)
+        self._trained: set[str] = set()  # names of parameters that were ever trained
+        self._changed: set[str] = set()  # and of frozen ones that have changed on this rank
+        self._first_seen: dict[str, int] | None = None  # checksums of the frozen ones
+        self._before_first_step: dict[str, int] | None = None
+        self._now: dict[str, int] = {}
+        self._shares_memory = False
+        self.note_not_checked("the weights, because the ranks never met after an optimizer step")
+
+    @override
+    def on_batch_start(self, index: int) -> None:
+        if self._first_seen is None and self.fit.wrapper is not None and self.fit.coordinator.size > 1:
+            parameters = self._parameters()
+            self._first_seen = {name: checksum(each) for name, each in parameters.items() if name not in self._trained}
+
+    @override
+    def on_backward_start(self, is_local: bool) -> None:
+        if self._before_first_step is None and self._first_seen is not None and self.fit.wrapper is not None:
+            parameters = self._parameters()
+            self._before_first_step = {name: checksum(parameters[name]) for name in self._trained & parameters.keys()}
+
+    @override
+    def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:
+        if not closure_to_come:
+            self.on_backward_start(is_local=False)
+
+    @override
+    def signal(self) -> int:
+        parameters, first_seen = self._parameters(), {} if self._first_seen is None else self._first_seen
+        self._now = {name: checksum(each) for name, each in parameters.items()}
+        frozen = self._now.keys() - self._trained
+        self._changed.update(name for name in frozen if first_seen.setdefault(name, self._now[name]) != self._now[name])
+        # A spawned rank other than the first, that still has the memory it was handed.
+        is_spawned = self.fit.trainer.local_rank > 0 and multiprocessing.current_process().name != "MainProcess"
+        trained = [each for name, each in parameters.items() if name in self._trained]
+        self._shares_memory = is_spawned and any(map(is_in_shared_memory, trained))
+        watched = [each for each in self._now.items() if each[0] in self._trained or each[0] in self._changed]
+        return WANTS_FACTS if self._shares_memory else digest(watched)
+
+    @override
+    def facts(self) -> Iterable[Hashable]:
+        yield from (("now", each) for each in self._now.items())
+        yield from (("before", each) for each in (self._before_first_step or {}).items())
+        yield from (("trained", name) for name in self._now if name in self._trained)
+        yield from (("changed", name) for name in self._changed)
+        yield from [("shared", None)] * self._shares_memory
+
+    @override
+    def was_compared(self) -> None:
+        self.note_checked("the weights, with frozen ones that change")
+
+    @override
+    def judge(self, holders: Holders, when: str) -> Finding | None:
+        now, before, trained, changed, shared = (
+            {fact: ranks for (kind, fact), ranks in holders.items() if kind == wanted}
+            for wanted in ("now", "before", "trained", "changed", "shared")
+        )
+        if shared:
+            return Finding(
+                self.code,
+                f"the ranks share their parameter memory {when}, so each update lands once for each rank: "
+                f"{first_few(list(trained))}.",
+                "ddp_spawn hands CPU ranks the same memory.",
+                self.by_patch("spawn_memory"),
+            )
+        found = {name: each for name, each in differing(now).items() if name in trained or name in changed}
+        if not found:
+            return None
+        frozen, early = [name for name in found if name not in trained], [*filter(found.get, differing(before))]
+        evidence = f"the ranks have diverged {when}: {who_differs(found.values())} in {first_few(list(found))}."
+        evidence += f" No optimizer trains {first_few(frozen)}." * bool(frozen)
+        evidence += f" They differed before the first optimizer step in {first_few(sorted(early))}." * bool(early)
+        return Finding(self.code, evidence, *self._cause_and_remedy(bool(frozen), bool(early)))
+
+    def _cause_and_remedy(self, has_frozen: bool, differed_early: bool) -> tuple[str, str]:
+        if "rates-differ" in self.verdict.findings:
+            return "the ranks' optimizer settings, which came to differ first.", "see rates-differ."
+        if differed_early:
+            return (
+                "each rank initialises them from its own first batch, as ActNorm does.",
+                "after that initialisation, call `torch.distributed.broadcast(parameter.data, 0)` for each.",
+            )
+        if has_frozen:
+            return (
+                "each rank updates them from its own batches, as with a codebook that is a moving average.",
+                "call `torch.distributed.all_reduce` on the batch's statistics before the update.",
+            )
+        own_code = "If your code changes them, give it the same inputs on every rank, or broadcast them afterwards."
+        if self.fit.driver:
+            return "something other than an averaged gradient changed them on one rank.", own_code
+        by_patch = self.by_patch("manual_backward, automatic_backward or rebuild_buckets")
+        return (
+            "stock DDP did not average their gradients, or your code changes them on each rank by itself.",
+            f"if it is the gradients, {by_patch} {own_code}",
+        )
+
+    def _parameters(self) -> dict[str, Any]:
+        wrapper, ignored = self.fit.wrapper, ignored_by(self.fit.wrapper)
+        compared = {id(each) for name, each in unignored_parameters(wrapper.module, ignored) if name not in ignored}
+        optimized = {id(each) for optimizer in self.fit.optimizers() for each in parameters_of(optimizer)}
+        named = {name: each for name, each in self.fit.module.named_parameters() if id(each) in compared}
+        self._trained.update(
+            name
+            for name, each in named.items()
+            if each.is_leaf and (each.grad is not None or (each.requires_grad and id(each) in optimized))
+        )
+        return {name: each for name, each in named.items() if has_checksum(each)}
