@@ -51,7 +51,7 @@ def in_stack(session, name, *arguments):
     install = ["uv", "pip", "install", "--quiet", "--python", python]
     if not built_from.exists() or built_from.read_text() != repr(stack):
         run("uv", "venv", "--quiet", "--clear", "--python", interpreter(stack.python), str(folder))
-        pins = [*stack.pins.split(), *stack.examples.split(), "pytest"]
+        pins = [*stack.pins.split(), *stack.examples.split(), "pytest", "pytest-xdist"]
         if stack.installer == "pip":
             run(*install, "pip")
             run(python, "-m", "pip", "install", "--quiet", "--no-compile", *pins)
@@ -72,6 +72,11 @@ def pytest_in(session, name, *arguments):
     in_stack(session, name, str(folder_of(name) / "bin" / "pytest"), *arguments, *session.posargs)
 
 
+def lane_of(name):
+    """CI runs two halves of the matrix side by side. They share no environment."""
+    return "new" if EDGES.get(name, name) in ("1.9", "2.0", "2.3", "2.6") else "old"
+
+
 def on_stacks(names):
     return nox.parametrize("stack", [nox.param(name, id=name) for name in names])
 
@@ -79,11 +84,11 @@ def on_stacks(names):
 @nox.session(venv_backend="none")
 @on_stacks(OLD_AND_NEW)
 def tests(session, stack):
-    pytest_in(session, stack)
+    pytest_in(session, stack, "--numprocesses=3", "--dist=worksteal")  # many tests wait for a slow rank
 
 
 @nox.session(venv_backend="none")
-@on_stacks([*STACKS, *EDGES])
+@nox.parametrize("stack", [nox.param(name, id=name, tags=[lane_of(name)]) for name in [*STACKS, *EDGES]])
 def matrix(session, stack):
     os.environ["MATRIX_RESULTS"] = str(RESULTS / f"{stack}.json")
     pytest_in(session, stack, "compat", *(["-m", "edge"] if stack in EDGES else []))

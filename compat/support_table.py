@@ -1,4 +1,4 @@
-"""usage: python -m compat.support_table RESULTS [--check]. Writes the table in docs/support.md."""
+"""usage: python -m compat.support_table RESULTS [--check]. Writes the tables in docs/support.md."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from .stacks import EDGES, STACKS
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 VERSIONS = ["Lightning", "torch", "Python"]
-REPAIRS = [
+GRADIENTS = [
     "manual_backward",
     "automatic_backward",
     "rebuild_buckets",
@@ -17,27 +17,41 @@ REPAIRS = [
     "model_to_device",
     "spawn_memory",
     "patch_ddp",
+    "default Trainer",
 ]
-ON_EDGES = ["skipped_batch", "default Trainer"]
+JOBS = [
+    "static_graph",
+    "samplers",
+    "set_epoch",
+    "uneven_inputs",
+    "logged_values",
+    "monitored_values",
+    "stop_together",
+    "rank_seeds",
+    "keep_order",
+    "exact_evaluation",
+]
+ON_EDGES = ["skipped_batch", "default Trainer", *JOBS]
 
 
-def table(folder):
-    columns = [*VERSIONS, *REPAIRS, "default Trainer"]
+def table(folder, versions, repairs):
     rows = []
     for stack in [*STACKS, *EDGES]:
         path = folder / f"{stack}.json"
         if not path.exists():
             sys.exit(f"There is no result for stack {stack}. Run `python3 dev.py matrix` first.")
         seen = json.loads(path.read_text())
-        rows.append([seen.get(name, "-" if stack in EDGES and name not in ON_EDGES else "FAILED") for name in columns])
+        absent = {name: "-" if stack in EDGES and name not in ON_EDGES else "FAILED" for name in repairs}
+        rows.append([seen.get(name) or absent[name] for name in (*versions, *repairs)])
     rows.sort(key=lambda row: [int(part) for part in re.findall(r"\d+", row[0])])
-    rows = [[f"`{name}`" if name in REPAIRS else name for name in columns], ["---"] * len(columns), *rows]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    head = [*versions, *(name if " " in name else f"`{name}`" for name in repairs)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
 
 if __name__ == "__main__":
-    old = PAGE.read_text()
-    new = re.sub(r"^\| Lightning \|.*\n(\|.*\n)*", table(Path(sys.argv[1])), old, count=1, flags=re.MULTILINE)
+    old, results = PAGE.read_text(), Path(sys.argv[1])
+    tables = iter([table(results, VERSIONS, GRADIENTS), table(results, VERSIONS[:1], JOBS)])
+    new = re.sub(r"^\| Lightning \|.*\n(\|.*\n)*", lambda _: next(tables), old, flags=re.MULTILINE)
     if "--check" in sys.argv and new != old:
         sys.exit("docs/support.md differs from the matrix. Run `python3 dev.py support_table`.")
     PAGE.write_text(new)

@@ -65,3 +65,22 @@ def test_an_agent_gets_the_result_of_stocks_good_setting_from_the_bad_one(agent,
     assert "Error" not in stock_error(tmp_path, "agents.py", agent, *works_with)
     patched = trained(tmp_path / "patched", "agents.py", agent, *fails_with)
     assert not mismatch(identical_weights(tmp_path), patched, exact=True)
+
+
+def test_the_classifier_beside_one_device_and_stock(tmp_path):
+    done = run_python(EXAMPLES / "classifier.py", cwd=tmp_path, timeout=400)
+    assert done.returncode == 0, done.stderr[-4000:]
+    rows = {cells[0]: cells[1:] for cells in (re.split(r"   +", line) for line in done.stdout.splitlines()[1:])}
+    alone, stock, patched = ({key: cells[n] for key, cells in rows.items()} for n in range(3))
+    assert "MisconfigurationException" in stock["epochs"] or " / " in stock["sum of weights"]
+    assert not any(" / " in value for value in patched.values())
+    best = float(patched["best loss, as Lightning has it"])
+    assert best == pytest.approx(float(patched["true loss of that checkpoint"]), abs=2e-4)
+    assert best == pytest.approx(float(alone["true loss of that checkpoint"]), rel=0.25)
+
+
+def test_the_denoiser_finishes_on_stock_and_the_audit_says_what_is_wrong(tmp_path):
+    done = run_python(EXAMPLES / "denoiser.py", cwd=tmp_path, LIGHTNING_DDP_PATCHES="audit")
+    assert done.returncode == 0, done.stderr[-4000:]
+    codes = re.findall(r"^\[(\S+)\] .*\n  Likely cause", done.stderr, re.MULTILINE)
+    assert sorted(codes) == ["padded-evaluation", "same-batches", "same-random-numbers"]

@@ -1,4 +1,4 @@
-"""Runs gan.py on stock Lightning, and then unchanged with the package on."""
+"""Runs gan.py on stock Lightning and with the package, and then audits denoiser.py, which stock finishes."""
 
 import os
 import re
@@ -13,11 +13,11 @@ EXAMPLES = Path(__file__).resolve().parent
 OUT = EXAMPLES.parent / "out" / "demo"
 
 
-def run(mode):
-    print(f"\n$ LIGHTNING_DDP_PATCHES={mode} python examples/gan.py", flush=True)
+def run(mode, script="gan.py"):
+    print(f"\n$ LIGHTNING_DDP_PATCHES={mode} python examples/{script}", flush=True)
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     environment = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "LIGHTNING_DDP_PATCHES": mode}
-    command = [sys.executable, str(EXAMPLES / "gan.py")]
+    command = [sys.executable, str(EXAMPLES / script)]
     return subprocess.run(command, cwd=OUT, env=environment, capture_output=True, text=True, timeout=600)
 
 
@@ -41,6 +41,12 @@ def main():
     same = sum(torch.equal(value, second[name]) for name, value in first.items())
     print(f"Finished in {time.monotonic() - start:.0f} s. {same} of {len(first)} tensors are identical on both ranks.")
     print(f"Samples: {OUT / 'samples.png'}")
+
+    audited = run("audit", "denoiser.py")
+    verdict = re.search(r"lightning_ddp_patches: audit found.*Could not check: [^\n]*", audited.stderr, re.DOTALL)
+    if audited.returncode or not verdict:
+        sys.exit(audited.stderr)
+    print(verdict.group())
     sys.exit(same != len(first))
 
 

@@ -1,6 +1,7 @@
 """Runs a function on real gloo ranks, on loopback, within a time limit."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -51,6 +52,7 @@ def switch(mode="on", skip="", enable=""):
 
 def _main(function, rank, count, folder, group_timeout, backend, settings):
     os.setsid()  # so that its loader workers end with it
+    gc.freeze()  # or a collection would copy all of the memory that it shares with pytest
     os.chdir(folder)
     # What an aborting rank prints belongs in its outcome, and not in the test log.
     log = open(f"{rank}.log", "w")  # noqa: SIM115
