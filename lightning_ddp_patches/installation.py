@@ -33,6 +33,7 @@ class Installation:
         self.settings = read_settings([patch.name for patch in PATCHES])
         self.gate = Gate(lightning)
         self.states = self.gate.judge(self.settings)
+        self.repairs = {patch.name: patch.repairs for patch in PATCHES}
         self._applied = [patch for patch in PATCHES if self.states[patch.name].state == APPLIED]
         self._wraps = Wraps()
         self._watches_fits = False

@@ -98,7 +98,7 @@ class Guard(FitListener):
 
     @override
     def on_epoch_start(self) -> None:
-        self._epoch_has_ended = self._steps > 0
+        self._epoch_has_ended = self._steps > 0 and self._fit.in_lockstep
 
     @override
     def on_batch_start(self, index: int) -> None:

@@ -41,7 +41,7 @@ def render(status: dict[str, Any]) -> str:
         lines += [f"  cannot be imported: {found['error']}"] if found["error"] else []
         for name, each in found["patches"].items():
             why = "" if each["state"] == "applied" else f" ({each['reason']})"
-            lines.append(f"  {name:20}{each['state']:17}repairs {each['repairs']}{why}")
+            lines.append(f"  {name:20}{each['state']:17}repairs {found['repairs'][name]}{why}")
     return "\n".join(lines if status["lightning"] else [*lines, "Lightning is not installed"])
 
 
@@ -66,11 +66,6 @@ def _describe(package: str, error: str | None) -> dict[str, Any]:
         if installation
         else getattr(sys.modules.get(package), "__version__", None),
         "error": error,
-        "patches": _patches_of(installation) if installation else {},
+        "patches": {name: each._asdict() for name, each in installation.states.items()} if installation else {},
+        "repairs": installation.repairs if installation else {},
     }
-
-
-def _patches_of(installation: Any) -> dict[str, dict[str, str]]:
-    from ..patches import PATCHES  # it imports torch, which may be absent
-
-    return {each.name: {**installation.states[each.name]._asdict(), "repairs": each.repairs} for each in PATCHES}

@@ -50,6 +50,9 @@ class Fit:
         self.tell = FitListener()
         self.driver: Driver | None = None  # while our reducer is installed
         self.has_ended_together = False
+        # Ranks may be at different batches on purpose, as when each accumulates to a budget of its own. Their
+        # epochs then end apart, and a question that is put there would only cost time.
+        self.in_lockstep = True
         # The seconds that a rank waits for slower ones where stock would not, before it lets a question go.
         self.patience = 3.0 if mode == "on" else 30.0
         self.cleanup = contextlib.ExitStack()
@@ -151,7 +154,9 @@ def is_ordinary_ddp(trainer: Any, package: str, seams: Seams) -> bool:
 
 
 def talking_coordinator() -> Coordinator | None:
-    return next((fit.coordinator for fit in reversed(list(running_fits.values())) if fit.can_talk), None)
+    return next(
+        (fit.coordinator for fit in reversed(list(running_fits.values())) if fit.can_talk and fit.in_lockstep), None
+    )
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from ..control.standings import Operation, StepId
 from ..patching.wrapping import Wraps
+from ..reducer.dynamic_reducer import Averaged
 from ..torch_versions import grad_scaler_class, never_compiled
 from .fit import Fit, identity, running_fits, unwrap_optimizer
 from .listener import FitListener, override
@@ -63,6 +64,10 @@ class StepTracker(FitListener):
     def on_batch_end(self) -> None:
         coordinator = self._fit.coordinator
         coordinator.advance(StepId(*coordinator.step[:2], has_ended=True))
+
+    @override
+    def on_gradients_averaged(self, averaged: Averaged) -> None:
+        self._fit.in_lockstep &= averaged.vote.same_step
 
     @override
     def on_evaluation_start(self) -> None:

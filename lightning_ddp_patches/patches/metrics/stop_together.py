@@ -41,7 +41,6 @@ class StopTogether(Patch):
         super().__init__(fit)
         self._held = 0  # this rank's requests, which the others have yet to hear
         self._agreed = 0
-        self._in_lockstep = True
 
     @staticmethod
     @override
@@ -61,9 +60,7 @@ class StopTogether(Patch):
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
-        # Ranks that are at different batches on purpose also stop at different ones.
-        self._in_lockstep &= averaged.vote.same_step
-        if self._in_lockstep:
+        if self.fit.in_lockstep:
             self._grant(averaged.vote.flags)
 
     @override
@@ -71,7 +68,7 @@ class StopTogether(Patch):
         fit = self.fit
         is_last = fit.trainer.max_epochs == fit.coordinator.step.epoch + 1
         is_settled = self._agreed & _STOP and fit.trainer.should_stop
-        if self._in_lockstep and fit.can_talk and not is_last and not is_settled:
+        if self.fit.in_lockstep and fit.can_talk and not is_last and not is_settled:
             self._agreed &= ~_STOP
             requests = self._requests()
             result = fit.coordinator.ask(Operation.EPOCH_END, patience=math.inf if requests else fit.patience).result
@@ -114,7 +111,7 @@ class StopTogether(Patch):
 
     def _all_request(self, request: int) -> bool:
         """If not, it is held."""
-        if not self._in_lockstep or self.fit.coordinator.ask(Operation.STOP, subject=request).result:
+        if not self.fit.in_lockstep or self.fit.coordinator.ask(Operation.STOP, subject=request).result:
             self._agreed |= request
             return True
         self._held |= request

@@ -40,7 +40,6 @@ class UnevenInputs(Patch):
         self._epochs = 0
         self._hears_hooks = False  # a fork's loop may go around them
         self._stand_in, self._hand_over = StandIn(fit), HandOver(fit)
-        self._in_lockstep = True  # agreed between the ranks, like the next
         self._has_warned = False
 
     @staticmethod
@@ -56,11 +55,6 @@ class UnevenInputs(Patch):
     @override
     def on_train_start(self) -> None:
         self._hears_hooks = True
-
-    @override
-    def on_gradients_averaged(self, averaged: Averaged) -> None:
-        # Ranks that accumulate to a budget of their own are at different batches on purpose.
-        self._in_lockstep &= averaged.vote.same_step
 
     @override
     def on_backward_start(self, is_local: bool) -> None:
@@ -92,9 +86,9 @@ class UnevenInputs(Patch):
     def _begin_epoch(self, fetch: Fetch, first_index: int) -> Fetch:
         self._end_epoch()
         self._epochs += 1
-        if not (self._hears_hooks and self._in_lockstep and self.fit.can_talk):
+        if not (self._hears_hooks and self.fit.in_lockstep and self.fit.can_talk):
             return fetch
-        self._epoch = UnevenEpoch(self.fit, self._epochs, fetch, first_index, self._stand_in, lambda: self._in_lockstep)
+        self._epoch = UnevenEpoch(self.fit, self._epochs, fetch, first_index, self._stand_in)
         return self._epoch.fetch
 
     def _end_epoch(self) -> None:

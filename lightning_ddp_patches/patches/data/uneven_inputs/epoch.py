@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 from ....control.bits import members_of
 from ....control.broadcast import broadcast
@@ -33,15 +33,12 @@ class Reach(NamedTuple):
 
 
 class UnevenEpoch:
-    def __init__(
-        self, fit: Fit, number: int, stock: Fetch, first_index: int, stand_in: StandIn, in_lockstep: Callable[[], bool]
-    ) -> None:
+    def __init__(self, fit: Fit, number: int, stock: Fetch, first_index: int, stand_in: StandIn) -> None:
         self.is_uneven = False  # this rank has seen that another's data goes further than some rank's
         self.is_ending = False  # the current batch is the last
         self.count = first_index  # of batches so far
         self.real_batches: dict[int, int] = {}  # by rank, of those that ran out
         self._fit, self._number, self._stock, self._stand_in = fit, number, stock, stand_in
-        self._in_lockstep = in_lockstep
         self._is_on: bool | None = None  # None before the first batch
         self._own_count = fit.trainer.num_training_batches
         self._reach = Reach(number, 2 * first_index, is_final=False)
@@ -63,7 +60,7 @@ class UnevenEpoch:
         mine = None if is_spent else self._stock()
         if self._is_on is None:
             self._is_on = self._begin(mine)
-        if not self._is_on or not self._in_lockstep():
+        if not self._is_on or not self._fit.in_lockstep:
             self._is_on = False
             return mine
         goes_on = mine is not None and not mine.is_last and index + 1 < self._own_count
@@ -96,6 +93,7 @@ class UnevenEpoch:
         counts, (have_data, lack_data) = tallies["count"], result.words
         if not counts.is_unanimous:
             if stock_finishes(fit, counts.lowest):
+                fit.in_lockstep = False
                 return False
             self._changes.enter_context(changed(fit.trainer, fit.seams.loop.batch_count, _whole(counts.highest)))
             if fit.trainer.val_check_batch:
@@ -109,6 +107,7 @@ class UnevenEpoch:
     def _at_end_of_data(self, mine: Fetched | None, index: int) -> Fetched | None:
         is_sized = self._fit.trainer.num_training_batches != self._own_count
         if not (self.is_uneven or is_sized) and stock_finishes(self._fit, (self._reach.level + 1) // 2):
+            # Whether the epochs do drift shows at the next backward.
             return mine
         level = self._furthest_level(index)
         if level is None or not self.is_uneven or level <= 2 * index:

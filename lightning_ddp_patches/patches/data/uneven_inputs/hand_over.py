@@ -15,12 +15,16 @@ from ....reducer.checksum import checksum, has_checksum
 from ....reducer.parameters import ignored_by, parameters_of, unignored_parameters
 from .stand_in import cleared_gradients
 
+_FIRST_SEARCHES = 2
+
 
 class HandOver:
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._stepped: list[int] = []  # optimizers, in this batch
         self._frozen_sums: dict[str, int] | None = None  # when the first rank ran out
+        self._moving: set[str] = set()
+        self._searches = 0
 
     def note_step(self, optimizer: Any) -> None:
         self._stepped += [n for n, each in enumerate(self._fit.optimizers()) if each is optimizer]
@@ -29,7 +33,7 @@ class HandOver:
         self._stepped = []
 
     def reset(self) -> None:
-        self._frozen_sums = None
+        self._frozen_sums, self._searches = None, 0
 
     def run(self, is_idle: bool, is_last: bool) -> None:
         fit, coordinator = self._fit, self._fit.coordinator
@@ -42,8 +46,6 @@ class HandOver:
         source, is_last = members_of(result.words[0])[0], bool(result.words[2])
         # DDP takes the buffers from rank 0, which would undo what the ranks with data put in them.
         with_buffers = source != 0 and fit.wrapper.broadcast_buffers
-        if fit.is_automatic and not (with_buffers or is_last):
-            return
         mine = self._collect(with_buffers, is_last) if coordinator.rank == source else None
         state = broadcast(mine, source, coordinator, fit.group, fit.device)
         if is_idle:
@@ -51,11 +53,14 @@ class HandOver:
                 self._adopt(state)
 
     def _collect(self, with_buffers: bool, is_last: bool) -> dict[str, Any]:
-        fit, sums = self._fit, self._frozen_sums or {}
+        fit, frozen = self._fit, self._frozen()
         state: dict[str, Any] = {"tensors": dict(self._buffers()) if with_buffers else {}}
-        if is_last or not fit.is_automatic:  # such as a moving average of the weights
-            frozen = self._frozen().items()
-            state["tensors"].update({name: each for name, each in frozen if sums.get(name) != checksum(each)})
+        # The step may move frozen weights, as in a moving average. A frozen model is too large to search each time.
+        self._searches += 1
+        if is_last or self._searches <= _FIRST_SEARCHES:
+            sums = self._frozen_sums or {}
+            self._moving.update(name for name, each in frozen.items() if sums.get(name) != checksum(each))
+        state["tensors"].update({name: each for name, each in frozen.items() if name in self._moving})
         if not fit.is_automatic and self._stepped:
             slots = {id(each): slot for slot, each in self._averaged().items()}
             state["stepped"], state["weights"] = self._stepped, self._averaged()

@@ -84,6 +84,8 @@ class KeptValues(FitListener):
     def _before_reduction(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         coordinator, ledger = self._fit.coordinator, self._ledgers[-1]
         self._ledgers[-1], self._batch = {}, None
+        if not ledger and not self._fit.in_lockstep:
+            return wrapped(*args, **kwargs)
         mine: dict[Any, Tally] = {}
         for label, values in ledger.items():
             mine[("value", *label)] = _tally_of(label, values)

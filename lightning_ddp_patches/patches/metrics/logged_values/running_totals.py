@@ -119,6 +119,8 @@ class RunningTotals:
         while True:
             totals = self._totals(results)
             pending = {label for label, each in totals.items() if each._computed is None}
+            if not pending and not self._fit.in_lockstep:
+                return
             if point in (_READ, _HOOKS_DONE):
                 self._compute_the_rest(results, totals)
             metrics = self._metrics(results) if _READ < point <= _BATCHES_DONE else {}
