@@ -1,9 +1,9 @@
-"""Make a training step that is correct on one device correct on N ranks, on Lightning 1.0 to 2.6."""
+"""Give a job on N ranks the gradients, samples, metrics and decisions of one device, on Lightning 1.0 to 2.6."""
 
 # The .pth file imports this module in every Python process, so it imports nothing until it must.
 from . import _startup
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ParameterReport", "patch_ddp", "status", "undo"]
 
 TYPE_CHECKING = False

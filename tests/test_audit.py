@@ -279,6 +279,17 @@ def test_same_random_numbers(workers, place):
         assert words in outcome.finding("same-random-numbers")
 
 
+def test_ranks_whose_streams_part_in_the_first_step_are_no_finding():
+    class Parts(Sound):
+        def on_train_start(self):
+            torch.manual_seed(0)
+
+        def on_train_batch_start(self, *_):
+            torch.rand(rank())
+
+    assert not observe(Parts).codes
+
+
 def test_padding_in_validation_and_in_a_later_test():
     class Padded(Job):
         def val_dataloader(self):

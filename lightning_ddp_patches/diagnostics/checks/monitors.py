@@ -23,7 +23,7 @@ class MonitorDiffers(Check):
         log = self.fit.seams.log
         targets = (log.update_rates.base, log.checkpoint_decision, log.stopping_decision)
         flaw = next(filter(None, (each.flaw(self.fit.package) for each in targets)), None)
-        self.note_not_checked(f"monitored values, because {flaw or 'no decision followed one'}")
+        self.note_not_checked(f"monitored values, because {flaw or 'no decision followed one before the audit ended'}")
         if not flaw:
             Decisions(self.fit, self._deciding, self._by_hand).watch()
 
@@ -57,7 +57,7 @@ class MonitorDiffers(Check):
             Finding(
                 self.code,
                 f"{evidence} in epoch {self.fit.trainer.current_epoch}.",
-                "it is logged without sync_dist=True, so each rank decides on its own share of the data.",
+                "its last `self.log` has no sync_dist=True, so each rank decides on its own share of the data.",
                 self.by_patch("monitored_values"),
             )
         )

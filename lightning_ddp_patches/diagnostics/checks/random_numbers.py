@@ -29,7 +29,7 @@ class SameRandomNumbers(Comparison):
         super().__init__(fit, verdict)
         self._streams = RandomStreams(with_cuda=True)
         self._before_step: States = {}
-        self._drawn: set[tuple[str, str, int]] = set()  # where, from which stream, and its state before
+        self._drawn: set[tuple[str, str, int]] = set()  # where, from which stream, and its states around that
         self._is_evaluating = False
         self._of_loading = memoryview(b"")
 
@@ -99,4 +99,5 @@ class SameRandomNumbers(Comparison):
 
 
 def _used(before: States, after: States) -> dict[str, int]:
-    return {name: zlib.crc32(state) for name, state in before.items() if after[name] != state}
+    """Ranks that start alike and then draw different amounts do not go on drawing the same."""
+    return {name: zlib.crc32(state + after[name]) for name, state in before.items() if after[name] != state}

@@ -19,7 +19,6 @@ from ....fit.seams import Seams, fit_targets
 from ....patching.messages import warn
 from ....patching.targets import Target
 from ....patching.versions import Releases
-from ....reducer.dynamic_reducer import Averaged
 from ...patch import Patch
 from .epoch import UnevenEpoch
 from .hand_over import HandOver
