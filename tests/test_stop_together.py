@@ -93,3 +93,10 @@ def test_the_other_ranks_end_after_an_exception_on_one():
     first, second = attempt(lambda: Raises().run())
     assert "ValueError: a bad sample" in second.error
     assert "Error" in first.error
+
+
+def test_with_torchs_own_reducer_the_request_waits_for_the_epochs_end():
+    job = stopping("batch end", 1, make_net=Job.make_net)
+    notes = run(job, skip="manual_backward,automatic_backward")
+    assert [len(each["steps"]) for each in notes] == [4, 4]
+    assert_as_replay(job, notes)

@@ -51,6 +51,8 @@ _NO_QUESTIONS = (Operation.ELSEWHERE, Operation.STAND_BY, Operation.FETCHED, Ope
 SERVED_ON_STAND_BY = (Operation.OPTIMIZER_STEP, Operation.SKIPPED_BATCH)
 # Their askers use the tallies of whoever came, so they wait for ranks that may still come.
 _COLLECT_VALUES = (Operation.STEP_VALUE, Operation.EPOCH_VALUES, Operation.MONITOR)
+# A rank that has begun a later step will not come to these. With torch's reducer no vote would show that.
+_OF_ONE_STEP = (Operation.STOP, Operation.EPOCH_END, Operation.EPOCH_VALUES, Operation.MONITOR)
 # Among questions that are asked at the same progress, the higher stands.
 _PRECEDENCE = {
     Operation.EMPTY_BACKWARD: -5,
@@ -63,7 +65,7 @@ _PRECEDENCE = {
 
 
 class StepId(NamedTuple):
-    """Ranks of a sound job may be at different steps, so this words messages and decides nothing."""
+    """Ranks of a sound job may be at different steps, so this decides on no backward."""
 
     epoch: int = 0
     batch: int = -1
@@ -110,9 +112,12 @@ def outcome(row: Row, mine: Standing) -> Outcome:
         return Outcome.WAIT
     if any(each.gives_up for each in row if each[:2] == mine[:2]):
         return Outcome.DROPPED
-    if mine.operation in _COLLECT_VALUES and any(each.operation is Operation.ELSEWHERE for each in row):
+    steps = [each.step for each in row if each[:2] == mine[:2]]
+    asked_at, absent = min(steps), [each for each in row if each.operation is Operation.ELSEWHERE]
+    if absent and mine.operation in _OF_ONE_STEP and all(each.step[:2] > max(steps)[:2] for each in absent):
+        return Outcome.DROPPED
+    if absent and mine.operation in _COLLECT_VALUES:
         return Outcome.WAIT
-    asked_at = min(each.step for each in row if each[:2] == mine[:2])
     is_unserved = mine.operation not in SERVED_ON_STAND_BY
     if binding or any(is_unserved and each.operation is Operation.STAND_BY and each.step >= asked_at for each in row):
         return Outcome.DROPPED

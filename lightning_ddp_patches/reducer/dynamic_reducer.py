@@ -115,7 +115,7 @@ class DynamicReducer:
         if self._streams and is_capturing_cuda_graph():
             raise RuntimeError(
                 f"{PREFIX}a synchronising backward cannot be captured in a CUDA graph, because the ranks vote in it. "
-                "Set LIGHTNING_DDP_PATCHES_SKIP=manual_backward,automatic_backward for this job, or leave patch_ddp out."
+                "Set LIGHTNING_DDP_PATCHES_SKIP=manual_backward,automatic_backward, or leave patch_ddp out."
             )
         self._commit(backward)
         backward.send_rest()

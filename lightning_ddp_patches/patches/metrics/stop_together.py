@@ -20,6 +20,7 @@ from ...reducer.dynamic_reducer import Averaged
 from ..patch import Patch
 
 _STOP, _END_EPOCH = 1, 2
+_SECONDS_WITH_TORCHS_REDUCER = 60.0  # on old torch nothing shows that the others wait in its backward
 # The loop looks at `should_stop` after these.
 _HOOKS = (
     "on_train_start",
@@ -111,7 +112,8 @@ class StopTogether(Patch):
 
     def _all_request(self, request: int) -> bool:
         """If not, it is held."""
-        if not self.fit.in_lockstep or self.fit.coordinator.ask(Operation.STOP, subject=request).result:
+        fit, patience = self.fit, math.inf if self.fit.driver else _SECONDS_WITH_TORCHS_REDUCER
+        if not fit.in_lockstep or fit.coordinator.ask(Operation.STOP, subject=request, patience=patience).result:
             self._agreed |= request
             return True
         self._held |= request
