@@ -23,6 +23,25 @@ class Logs(Job):
         self.notes["metrics"] = {key: round(float(value), 5) for key, value in self.trainer.callback_metrics.items()}
 
 
+def counter():
+    import torchmetrics
+
+    class Count(torchmetrics.Metric):
+        full_state_update = False
+
+        def __init__(self):
+            super().__init__()
+            self.add_state("count", torch.tensor(0.0), "sum")
+
+        def update(self, values):
+            self.count += len(values)
+
+        def compute(self):
+            return self.count
+
+    return Count()
+
+
 def metrics(job, count=2, **settings):
     return [each["metrics"] for each in run(job, count, **settings)]
 
@@ -112,25 +131,10 @@ def test_even_batches_keep_stocks_bits():
 
 @pytest.mark.skipif(LIGHTNING < (1, 4), reason="it reduces as it logs")
 def test_rank_zero_reads_early_while_the_other_is_slow():
-    import torchmetrics
-
-    class Count(torchmetrics.Metric):
-        full_state_update = False
-
-        def __init__(self):
-            super().__init__()
-            self.add_state("count", torch.tensor(0.0), "sum")
-
-        def update(self, values):
-            self.count += len(values)
-
-        def compute(self):
-            return self.count
-
     class Reads(Logs):
         def __init__(self):
             super().__init__()
-            self.count = Count()
+            self.count = counter()
 
         def validation_step(self, values, index):
             self.count(values)
@@ -175,3 +179,27 @@ def test_in_a_test_run():
             self.notes["metrics"] = float(trainer.callback_metrics["mean"])
 
     assert metrics(Tested) == [3.25] * 2
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="its own metrics came before torchmetrics")
+def test_a_metric_that_rank_zero_logs_and_all_ranks_compute():
+    class ByHand(Logs):
+        epochs = 2
+
+        def __init__(self):
+            super().__init__()
+            self.count = counter()
+
+        def validation_step(self, values, index):
+            self.count(values)
+            if rank() == 0:
+                self.log("count", self.count)
+
+        def on_validation_epoch_end(self):
+            self.notes["by hand"].append(float(self.count.compute()))
+
+        def on_validation_end(self):
+            self.count.reset()
+
+    first, second = run(ByHand, timeout=20)
+    assert (first["by hand"], second["by hand"], first["metrics"]) == ([4, 4], [4, 4], {"count": 4})

@@ -1,6 +1,7 @@
 """Schedulers, early stopping and checkpoints act on the value that one device would have."""
 
 import math
+import time
 from pathlib import Path
 
 import pytest
@@ -126,3 +127,32 @@ def test_early_stopping_a_checkpoint_and_a_subclass():
         assert each["own rule"] == [4, 2.75, 4]
         assert each["best"] == (2.75, 2.75)
         assert each["files"] == [each["name"]] == ["epoch=1-value=2.75-other=0.25.ckpt"]
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="it has no question before this hook")
+def test_rank_zero_is_slower_than_the_others_patience():
+    class Slow(Monitored):
+        epochs = 2
+
+        def validation_step(self, batch, index):
+            super().validation_step(batch, index)
+            self.log("synced", torch.tensor(4.0 * rank()), sync_dist=True)
+
+        def on_validation_epoch_end(self):
+            time.sleep(4 * (rank() == 0 and self.current_epoch == 1))
+
+        def on_train_end(self):
+            self.notes["synced"] = float(self.trainer.callback_metrics["synced"])
+
+    assert [(each["seen"], each["synced"]) for each in run(Slow)] == [([4, 2.75], 1)] * 2
+
+
+@pytest.mark.skipif(LIGHTNING[:2] == (1, 4), reason="it multiplies a sum by the batch size")
+def test_sums_that_are_equal_by_chance():
+    class Counts(Monitored):
+        values, reduce_fx, epochs, shards = ([3, 2], [3, 3]), staticmethod(torch.sum), 2, True
+
+        def val_dataloader(self):
+            return DataLoader([0, 1])
+
+    assert [each["seen"] for each in run(Counts)] == [[6, 5]] * 2

@@ -6,6 +6,7 @@ import random
 
 import numpy
 import pytest
+import pytorch_lightning as pl
 import torch
 from harness.jobs import SAMPLES, Job, assert_as_replay, combined, epochs_of, orders, rank, run, size
 from harness.releases import LIGHTNING
@@ -343,3 +344,26 @@ def test_a_generated_loader_against_one_device(number):
     assert set(seen) <= set(drawn)
     assert extra <= -len(drawn) % count
     assert missing <= count * (share % batch_size) * drop_last
+
+
+@pytest.mark.skipif((1, 7) <= LIGHTNING < (2, 0, 3), reason="stock makes a list of all of it")
+def test_a_sampler_that_is_as_good_as_endless():
+    job = job_of(loader_of(lambda: data.RandomSampler(SAMPLES, True, int(1e10))), max_steps=10)
+    assert len(orders(run(job, timeout=20))[0]) == 40
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 2), reason="it has no CombinedLoader")
+def test_classes_of_the_users_that_are_named_like_lightnings():
+    class CombinedLoaders:
+        def __init__(self):
+            self.loaders = [DataLoader(SAMPLES[rank() :: 2], 2)]
+
+        def __iter__(self):
+            return iter(self.loaders[0])
+
+        def __len__(self):
+            return 4
+
+    callbacks = [type(name, (pl.Callback,), {})() for name in ("EpochTimer", "PeriodicModelCheckpoint")]
+    job = job_of(CombinedLoaders, max_steps=4, callbacks=callbacks)
+    assert run(job) == run(job, mode="off")

@@ -109,3 +109,24 @@ def test_a_resumed_fit_goes_on_with_the_order_of_an_unbroken_one(workers, saves_
             self.resume()
 
     assert orders(run(Resumed)) == orders(run(Unbroken, mode="off"))
+
+
+@pytest.mark.parametrize("takes_more", [False, True])
+def test_a_sampler_that_the_users_hook_tells_hears_only_that(takes_more):
+    class WithSeed(ListeningBatches):
+        def set_epoch(self, epoch, seed):
+            self.heard.append(epoch)
+
+    class Tells(Job):
+        epochs, shards = 2, False
+
+        def train_dataloader(self):
+            self.batches = (WithSeed if takes_more else ListeningBatches)(self.notes["heard"])
+            return DataLoader(SAMPLES, batch_sampler=self.batches)
+
+        def on_train_epoch_start(self):
+            self.batches.set_epoch(10 + self.current_epoch, *[0] * takes_more)
+
+    if (1, 6, 5) <= LIGHTNING < (2, 0):
+        pytest.skip("Lightning tells this one itself")
+    assert [each["heard"] for each in run(Tells)] == [[10, 11]] * 2

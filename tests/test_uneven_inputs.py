@@ -292,3 +292,21 @@ def test_sync_batch_norm_gets_one_too():
             self.unused = torch.nn.SyncBatchNorm(3, affine=False, track_running_stats=False)  # it runs only on a GPU
 
     assert "SyncBatchNorm needs a batch on every rank" in failure(Normalised)
+
+
+@pytest.mark.skipif(not (1, 2) <= LIGHTNING < (2, 5, 2), reason="it has a collective in every batch")
+def test_unequal_loaders_with_equal_optimizer_steps_stay_as_on_stock():
+    class Budget(Uneven):
+        kind, lengths = "sized", (4, 8)
+
+        def options(self):
+            return {"accumulate_grad_batches": 1 + rank()}
+
+        def val_dataloader(self):
+            return DataLoader([0])
+
+        def validation_step(self, ids, index):
+            self.notes["validated"].append(self.trainer.global_step)
+
+    on, off = run(Budget, warns=True), run(Budget, mode="off")
+    assert [{**each, "said": []} for each in on] == off

@@ -36,6 +36,11 @@ def lineage(value: Any, package: str = "") -> str:
     return " ".join(base.__name__ for base in type(value).__mro__ if str(base.__module__).startswith(package))
 
 
+def is_a(value: Any, name: str, package: str) -> bool:
+    """For a class of Lightning's, whose module differs between releases."""
+    return name in lineage(value, package).split()
+
+
 class Fit:
     coordinator: Coordinator  # from `on_fit_start` on
 

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     moment: tuple[int, int] = (-1, -1)  # ranks that logged it for the same decision have the same
     weight: Any = 1  # the samples behind the epoch's value
     reduction: str = "mean"
-    is_of_epoch: bool = False
+    is_share: bool = False  # the steps added to it, and it was not reduced over the ranks
 
 
 def as_number(value: Any) -> float | None:
@@ -75,7 +75,7 @@ class LogBook(FitListener):
         name = key[: decorations.start()]
         entry = self._entries.get((name + suffix, loader))
         if entry is None and suffix == "_step":
-            return self._entries.get((name, loader), Entry())._replace(weight=1, is_of_epoch=False)
+            return self._entries.get((name, loader), Entry())._replace(weight=1, is_share=False)
         return entry or self._entries.get((name, loader), Entry())
 
     @override
@@ -99,7 +99,10 @@ class LogBook(FitListener):
         result, meta = wrapped(*args, **kwargs), metric.meta
         if metric.is_tensor:
             weight = getattr(metric, "cumulated_batch_size", 1) if meta.on_epoch else 1
-            entry = Entry(self._moment(meta.on_epoch), weight, name_of_reduction(meta.reduce_fx), meta.on_epoch)
+            is_synced = meta.sync.should or (meta.on_epoch and self._fit.seams.log.forces_sync)
+            is_share = meta.on_epoch and not is_synced and "epoch" not in meta.fx
+            reduction = "mean" if is_synced else name_of_reduction(meta.reduce_fx)
+            entry = Entry(self._moment(meta.on_epoch), weight, reduction, is_share)
             self._entries[meta.name, meta.dataloader_idx or 0] = entry
         return result
 
@@ -112,5 +115,6 @@ class LogBook(FitListener):
             earlier = self._entries.get(key, Entry())
             is_weighted = is_of_epoch and not is_summary
             weight = self._batch_size + earlier.weight * (earlier.moment == moment) if is_weighted else 1
-            self._entries[key] = Entry(moment, weight, name_of_reduction(given["reduce_fx"]), is_of_epoch)
+            reduction = "mean" if given["sync_dist"] else name_of_reduction(given["reduce_fx"])
+            self._entries[key] = Entry(moment, weight, reduction, is_weighted and not given["sync_dist"])
         return wrapped(*args, **kwargs)

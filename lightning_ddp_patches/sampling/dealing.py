@@ -8,7 +8,6 @@ from typing import Any, Iterator
 from torch.utils.data import DistributedSampler
 
 from .draws import Draw
-from .loaders import length_of
 
 
 class DealtSampler(DistributedSampler):  # type: ignore[misc, type-arg, unused-ignore]
@@ -23,7 +22,7 @@ class DealtSampler(DistributedSampler):  # type: ignore[misc, type-arg, unused-i
 
     def __iter__(self) -> Iterator[Any]:
         draw = self.dataset
-        if length_of(draw) is None:
+        if draw.is_endless:
             return deal(draw.stream(), self.rank, self.num_replicas, self._pads)
         draw.reset()
         if not self.shuffle or len(draw) < self.num_replicas:
@@ -61,7 +60,7 @@ class DealtBatches(_StandIn):
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, because a loader with workers asks for two iterators and uses the second.
-        is_sized = length_of(self._draw) is not None
+        is_sized = not self._draw.is_endless
         if is_sized:
             self._draw.reset()
         yield from deal(iter(self._draw) if is_sized else self._draw.stream(), self.rank, self.num_replicas, self._pads)

@@ -15,12 +15,14 @@ from torch.utils.data import RandomSampler
 from ..control.bits import both_ways, is_unanimous, mask_of
 from ..control.coordinator import Coordinator
 from ..control.standings import Operation, StepId
+from ..patching.messages import warn
 from .loaders import inner_samplers, is_torchs_random, iterates_as, length_of, samplers_in, twin_of
 from .random_streams import RandomStreams, States, draw_from_each_global
 
 FindCoordinator = Callable[[], Optional[Coordinator]]
 
 _SECONDS_FOR_ALL_TO_DRAW = 300.0  # then this rank is taken to be alone
+_LONGEST_LIST = 1_000_000  # unless the data set is about as long
 _ITEMS_COMPARED = 1024
 _ITEMS_AT_A_TIME = 256  # of a sampler that has no length
 
@@ -28,10 +30,15 @@ _ITEMS_AT_A_TIME = 256  # of a sampler that has no length
 class Draw(List[Any]):
     """The epoch's items, after `reset`. It stands where Lightning's wrapper keeps its own list of them."""
 
-    def __init__(self, sampler: Any, dataset: Any, find_coordinator: FindCoordinator, stock_draws: bool) -> None:
+    def __init__(
+        self, sampler: Any, dataset: Any, find_coordinator: FindCoordinator, is_training: bool, stock_draws: bool
+    ) -> None:
         super().__init__()
         self._sampler, self._dataset_size = sampler, length_of(dataset)
         self._find_coordinator, self._stock_draws = find_coordinator, stock_draws
+        self._is_training = is_training
+        self._subject = zlib.crc32(f"{type(sampler).__name__} {is_training}".encode())
+        self._is_fixed = False  # an evaluation's order, which needed no random numbers and was alike on all ranks
         # Of the last draw at which the ranks met:
         self._met_at: StepId | None = None
         self._before: States = {}
@@ -40,11 +47,22 @@ class Draw(List[Any]):
     def __len__(self) -> int:
         return len(self._sampler)
 
+    @property
+    def is_endless(self) -> bool:
+        """Or as good as that, like the 1e10 samples with which people ask for an epoch that never ends."""
+        count = length_of(self._sampler)
+        return count is None or count > max(_LONGEST_LIST, 10 * (self._dataset_size or 0))
+
     def reset(self) -> None:
         self.clear()
+        if self._is_fixed:
+            self.extend(self._sampler)
+            return
         streams, coordinator = _streams_of(self._sampler), self._find_coordinator()
         own = streams.get()
-        agreed = _agree_on_states(coordinator, own, (self._dataset_size, len(self))) if coordinator else None
+        agreed = (
+            _agree_on_states(coordinator, own, (self._dataset_size, len(self)), self._subject) if coordinator else None
+        )
         shared = dict((self._states_for_lone_draw(coordinator) if agreed is None else agreed) or own)
         start, spare = dict(shared), _spare(self._sampler) if shared != own and self._stock_draws else None
         with streams.swapped(shared):
@@ -56,7 +74,7 @@ class Draw(List[Any]):
         elif spare is not None:
             deque(spare, maxlen=0)  # so that this rank's streams end where stock leaves them
         if coordinator and agreed:
-            is_shared_needed = self._verify(coordinator, were_alike)
+            is_shared_needed = self._verify(coordinator, were_alike, is_random=bool(used))
             self._met_at, self._before, self._after = coordinator.step, start, shared if is_shared_needed else {}
         elif self._after:
             self._after = shared
@@ -65,7 +83,7 @@ class Draw(List[Any]):
         """For a sampler that has no length, and may never end."""
         streams, coordinator = _streams_of(self._sampler), self._find_coordinator()
         own = streams.get()
-        agreed = _agree_on_states(coordinator, own, self._dataset_size) if coordinator else None
+        agreed = _agree_on_states(coordinator, own, self._dataset_size, self._subject) if coordinator else None
         shared, items = dict(agreed or self._after or own), None
         self._after = shared
         draw_from_each_global()  # so that the next epoch starts from other states
@@ -82,19 +100,25 @@ class Draw(List[Any]):
         # A rank that had a look at its loader has met the others' real draw with that one.
         return self._before if coordinator and coordinator.step == self._met_at else self._after
 
-    def _verify(self, coordinator: Coordinator, were_alike: bool) -> bool:
+    def _verify(self, coordinator: Coordinator, were_alike: bool, is_random: bool) -> bool:
         """Returns whether any rank's own states would have given another draw."""
-        digest, were_unlike = coordinator.vote(Operation.EXCHANGE, _digest(self), not were_alike).words
-        if not is_unanimous(digest) and not _are_disjoint(coordinator, self):
-            # It cannot be seeded.
+        words = coordinator.vote(Operation.EXCHANGE, _digest(self), not were_alike, is_random).words
+        if is_unanimous(words[0]):
+            self._is_fixed = not (self._is_training or words[2])
+        elif not _are_disjoint(coordinator, self):  # it cannot be seeded
             self[:] = coordinator.exchange(self[:] if coordinator.rank == 0 else [], operator.add)
-        return bool(were_unlike)
+        elif coordinator.rank == 0 and 2 * len(self) * coordinator.size > (self._dataset_size or 0):
+            warn(
+                f"{type(self._sampler).__name__} seems to give each rank a shard of its own, which is now sharded once "
+                "more. If so, set replace_sampler_ddp=False, or from Lightning 2.0 use_distributed_sampler=False."
+            )
+        return bool(words[1])
 
 
 def gives_disjoint_shards(sampler: Any, coordinator: Coordinator) -> bool:
     """Whether, from equal random states, it gives each rank samples of its own. Nothing is left changed."""
     streams = _streams_of(sampler)
-    shared = _agree_on_states(coordinator, streams.get(), None)
+    shared = _agree_on_states(coordinator, streams.get(), None, subject=0)
     if not shared:
         return False
 
@@ -114,10 +138,12 @@ def _streams_of(sampler: Any) -> RandomStreams:
     return RandomStreams([sampler, *samplers_in(sampler)])
 
 
-def _agree_on_states(coordinator: Coordinator, own: States, sizes: Any) -> States | None:
+def _agree_on_states(coordinator: Coordinator, own: States, sizes: Any, subject: int) -> States | None:
     """Rank 0's. Empty if the ranks' sizes differ, so that each has data of its own. None if not all came."""
     digests = (zlib.crc32(repr(sizes).encode()), zlib.crc32(b"".join(own.values())))
-    result = coordinator.ask(Operation.DRAW, *map(both_ways, digests), patience=_SECONDS_FOR_ALL_TO_DRAW).result
+    result = coordinator.ask(
+        Operation.DRAW, *map(both_ways, digests), subject=subject, patience=_SECONDS_FOR_ALL_TO_DRAW
+    ).result
     if not result:
         return None
     same_sizes, same_states = map(is_unanimous, result.words)

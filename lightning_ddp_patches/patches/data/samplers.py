@@ -6,12 +6,13 @@ subclass's constructor runs as on stock, and a loader that is right on stock kee
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
-from ...fit.fit import lineage, talking_coordinator
+from ...fit.fit import is_a, talking_coordinator
 from ...fit.listener import override
 from ...fit.loader_requests import LoaderRequest, on_each_loader, takes_part
 from ...fit.seams import Seams, module_of
@@ -55,8 +56,12 @@ def _shard(request: LoaderRequest, loader: Any) -> Any:
     is_replaceable = loaders.is_plain(order, loader.dataset) or type(order) is DistributedSampler
     if has_own_batches and can_inject and is_replaceable:
         return _by_lightning(request, loader)
-    if _shards_itself(request, loader):
+    shards_itself = _shards_itself(request, loader)
+    if shards_itself:
         return request.unsharded(loader)
+    if shards_itself is None and has_own_batches and can_inject:
+        with contextlib.suppress(Exception):  # where Lightning can build it, that may be right
+            return request.stock(loader)
     return _by_dealing_batches(request, loader) if has_own_batches else _by_lightning(request, loader)
 
 
@@ -105,7 +110,7 @@ def _sharing_one_draw(stock: Any, source: Any, dataset: Any, request: LoaderRequ
     if loaders.is_plain(source, dataset) and not (is_wrapper and loaders.is_torchs_random(source)):
         return stock
     shuffle = stock.shuffle and loaders.is_torchs_random(source)
-    draw = Draw(source, dataset, talking_coordinator, stock_draws=is_wrapper)
+    draw = Draw(source, dataset, talking_coordinator, request.is_training, stock_draws=is_wrapper)
     if loaders.wrapped_sampler(stock) is not source:
         return DealtSampler(draw, stock, shuffle, pads=not request.is_predicting)
     stock.dataset, stock.shuffle = draw, shuffle
@@ -116,7 +121,7 @@ def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
     if _shards_itself(request, loader):
         return request.unsharded(loader)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    draw = Draw(getattr(loader, name), loader.dataset, talking_coordinator, stock_draws=False)
+    draw = Draw(getattr(loader, name), loader.dataset, talking_coordinator, request.is_training, stock_draws=False)
     dealt = DealtBatches(draw, request.trainer.global_rank, request.trainer.world_size, pads=not request.is_predicting)
     recorder = request.seams.data.index_recorder
     if request.is_predicting and recorder and name == "batch_sampler":
@@ -124,7 +129,8 @@ def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
     return loaders.twin_of(loader, **{name: dealt})
 
 
-def _shards_itself(request: LoaderRequest, loader: Any) -> bool:
+def _shards_itself(request: LoaderRequest, loader: Any) -> bool | None:
+    """None if only a trial would tell, and the ranks have yet to meet."""
     size, rank = request.trainer.world_size, request.trainer.global_rank
     for sampler in loaders.samplers_in(loader):
         fields = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
@@ -135,11 +141,11 @@ def _shards_itself(request: LoaderRequest, loader: Any) -> bool:
     has_own_batches = loaders.has_own_batches(loader)
     source = loader.batch_sampler if has_own_batches else loader.sampler
     count, whole, coordinator = loaders.length_of(source), loaders.length_of(loader.dataset), talking_coordinator()
-    if count is None or whole is None or coordinator is None or hasattr(source, "replacement"):
+    if count is None or whole is None or hasattr(source, "replacement"):
         return False
     # Only a sampler that is short enough to be a shard is tried out.
     is_short = (count - 1) * (_largest_batch(loader) if has_own_batches else 1) * size <= whole
-    return is_short and gives_disjoint_shards(source, coordinator)
+    return is_short and (gives_disjoint_shards(source, coordinator) if coordinator else None)
 
 
 def _shard_combined_loaders(package: str, seams: Seams, wraps: Wraps) -> None:
@@ -151,28 +157,28 @@ def _shard_combined_loaders(package: str, seams: Seams, wraps: Wraps) -> None:
         stages = ("train", module_of(trainer).train_dataloader)
         is_training = any(each in stages for each in (*args, *kwargs.values()))
         prepare = getattr(trainer, seams.data.prepare.name)
-        return _with_combined(result, lambda loader: prepare(loader, is_training), is_inside=False)
+        return _with_combined(result, package, lambda loader: prepare(loader, is_training), is_inside=False)
 
     wraps.wrap(seams.data.request.owner(package), seams.data.request.name, request)
 
 
-def _with_combined(value: Any, prepare: Any, is_inside: bool) -> Any:
+def _with_combined(value: Any, package: str, prepare: Any, is_inside: bool) -> Any:
     """A copy of a nest of loaders, in which those inside a CombinedLoader are prepared."""
     if not loaders.loaders_in(value):
         return value
     if isinstance(value, DataLoader):
         return prepare(value) if is_inside else value
-    if "CycleIterator" in lineage(value):
-        return _with_combined(value.loader, prepare, is_inside)
-    if "CombinedLoader" in lineage(value):
-        combined = loaders.twin_of(value, loaders=_with_combined(value.loaders, prepare, is_inside=True))
+    if is_a(value, "CycleIterator", package):
+        return _with_combined(value.loader, package, prepare, is_inside)
+    if is_a(value, "CombinedLoader", package):
+        combined = loaders.twin_of(value, loaders=_with_combined(value.loaders, package, prepare, is_inside=True))
         if combined.mode == "max_size_cycle":
             combined._wrap_loaders_max_size_cycle()
         return combined
     if isinstance(value, dict):
         nest = copy.copy(value)
-        nest.update({key: _with_combined(each, prepare, is_inside) for key, each in value.items()})
+        nest.update({key: _with_combined(each, package, prepare, is_inside) for key, each in value.items()})
         return nest
     if type(value) in (list, tuple):
-        return type(value)(_with_combined(each, prepare, is_inside) for each in value)
+        return type(value)(_with_combined(each, package, prepare, is_inside) for each in value)
     return value

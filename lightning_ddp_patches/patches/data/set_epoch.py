@@ -1,12 +1,14 @@
 """Lightning calls `set_epoch` only on some samplers, so the others give every epoch the same order.
 
 From 2.1 it also makes the first iterator before that call, and a loader with workers then resumes with
-the order of epoch 0. We tell the samplers that Lightning passes over, before the user's own hooks can.
+the order of epoch 0. We tell the samplers that neither Lightning nor the user's own hooks have told.
 """
 
 from __future__ import annotations
 
+import inspect
 import weakref
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DistributedSampler
@@ -17,6 +19,7 @@ from ...fit.loader_requests import LoaderRequest, on_each_loader
 from ...fit.seams import Seams, fit_targets
 from ...patching.targets import Target
 from ...patching.versions import Releases
+from ...patching.wrapping import Wraps
 from ...sampling import loaders
 from ..patch import Patch
 
@@ -30,17 +33,22 @@ class SetEpoch(Patch):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._told: int | None = None
+        self._told: int | None = None  # the last epoch
+        self._untold: list[Any] = []  # by Lightning, the outermost first
+        self._have_heard: set[int] = set()  # since we last told them
+        self._listening = Wraps()
         self._fetched_for: int | None = 0  # the epoch of the early iterator, until the first epoch has begun
 
     @staticmethod
     @override
     def targets(seams: Seams) -> list[Target]:
-        return [*fit_targets(seams), seams.loop.feed.base, seams.data.prepare]
+        return [*fit_targets(seams), seams.loop.feed.base, seams.loop.module_hooks, seams.data.prepare]
 
     @override
     def on_fit_start(self) -> None:
         fit = self.fit
+        fit.wrap_target(fit.seams.loop.module_hooks, self._hook)
+        fit.cleanup.callback(lambda: self._listening.undo())
         if fit.seams.data.fetches_before_epoch:
             on_each_loader(fit.package, fit.seams, fit.wraps, self._prepare)
             fit.wrap(fit.seams.loop.feed, self._feed)
@@ -48,23 +56,47 @@ class SetEpoch(Patch):
     @override
     def on_epoch_start(self) -> None:
         fit = self.fit
-        self._told = epoch = fit.find(fit.seams.loop.epoch)
+        self._listening.undo()
         told = {id(_receiver(each)) for each in fit.seams.data.told_of_epoch(fit.trainer)}
-        for loader in loaders.loaders_in(fit.trainer.train_dataloader):
-            _tell_inner(loader, epoch, told, may_have_heard=False)
+        self._untold = _untold_in(
+            loaders.loaders_in(fit.trainer.train_dataloader), told, fit.find(fit.seams.loop.epoch)
+        )
+        self._listening = Wraps()
+        for sampler in self._untold:
+            self._listening.wrap_method(sampler, "set_epoch", partial(self._hear, id(sampler)))
+
+    def _hear(self, sampler: int, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._have_heard.add(sampler)
+        return wrapped(*args, **kwargs)
+
+    def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, call = wrapped(*args, **kwargs), args if instance is None else (instance, *args)
+        if len(call) > 1 and call[1] == "on_train_epoch_start" and self.fit.is_mine(call[0]):
+            self._tell_the_rest()
+        return result
+
+    def _tell_the_rest(self) -> None:
+        self._told = self.fit.find(self.fit.seams.loop.epoch)
+        for sampler in self._untold:
+            if self._have_heard.isdisjoint(map(id, (sampler, *loaders.samplers_in(sampler)))):
+                _tell(sampler, self._told)
+        self._untold = []
+        self._have_heard.clear()
 
     def _prepare(self, request: LoaderRequest, loader: Any) -> Any:
         result, epoch = request.stock(loader), self.fit.find(self.fit.seams.loop.epoch)
         if request.is_training and self.fit.is_mine(request.trainer) and self._fetched_for is not None:
             self._fetched_for = epoch
             if epoch and _draws_early(result):
-                _tell_inner(result, epoch, set(), may_have_heard=False)
+                for sampler in _untold_in([result], set(), epoch):
+                    _tell(sampler, epoch)
         return result
 
     def _feed(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fit, fetched_for, self._fetched_for = self.fit, self._fetched_for, None
         if self._told != fit.find(fit.seams.loop.epoch):  # an epoch that is resumed has no start
             self.on_epoch_start()
+            self._tell_the_rest()
         if fetched_for in (None, self._told) or not args:
             return wrapped(*args, **kwargs)
         fetcher, leaves = args[0], loaders.loaders_in(fit.trainer.train_dataloader)
@@ -88,28 +120,33 @@ def _receiver(sampler: Any) -> Any:
     return getattr(method, "__self__", sampler) if callable(method) else None
 
 
-def _tell_inner(holder: Any, epoch: int, told: set[int], may_have_heard: bool) -> None:
-    """`may_have_heard` through the `set_epoch` of an outer sampler."""
-    for sampler in loaders.inner_samplers(holder):
+def _untold_in(holders: list[Any], told: set[int], epoch: int, may_have_heard: bool = False) -> list[Any]:
+    """`may_have_heard` through the `set_epoch` of an outer sampler that Lightning has told."""
+    found = []
+    for sampler in (each for holder in holders for each in loaders.inner_samplers(holder)):
         receiver = _receiver(sampler)
-        if receiver is not None and id(receiver) not in told and _needs_telling(receiver, epoch, may_have_heard):
-            told.add(id(receiver))
-            family = [each for each in (receiver, *loaders.samplers_in(receiver)) if _epoch_of(each) is not None]
-            for each in family:
-                _as_we_left.pop((id(each), _epoch_of(each)), None)
-            receiver.set_epoch(epoch)
-            _as_we_left.update({(id(each), _epoch_of(each)): each for each in family if hasattr(each, "__weakref__")})
+        # A wrapper of one of torch's random samplers draws anew each epoch, and keeps stock's order.
+        is_due = receiver is not None and not loaders.is_torchs_random(loaders.wrapped_sampler(receiver))
+        if is_due and id(receiver) not in told and (not may_have_heard or _epoch_of(receiver) not in (None, epoch)):
+            found.append(receiver)
         is_torchs = getattr(type(receiver), "set_epoch", None) is DistributedSampler.set_epoch
         passes_on = receiver is not None and id(receiver) in told and not is_torchs
-        _tell_inner(sampler, epoch, told, may_have_heard or passes_on)
+        found += _untold_in([sampler], told, epoch, may_have_heard or passes_on)
+    return list({id(each): each for each in found}.values())
 
 
-def _needs_telling(sampler: Any, epoch: int, may_have_heard: bool) -> bool:
-    if loaders.is_torchs_random(loaders.wrapped_sampler(sampler)):
-        return False  # it draws anew each epoch, and keeps stock's order
-    if any(_is_managed(each, epoch) for each in (sampler, *loaders.samplers_in(sampler))):
-        return False
-    return not may_have_heard or _epoch_of(sampler) not in (None, epoch)
+def _tell(sampler: Any, epoch: Any) -> None:
+    family = [each for each in (sampler, *loaders.samplers_in(sampler)) if _epoch_of(each) is not None]
+    try:
+        inspect.signature(sampler.set_epoch).bind(epoch)
+    except (TypeError, ValueError):  # it takes more, so only the user can call it
+        return
+    if any(_is_managed(each, epoch) for each in family):
+        return
+    for each in family:
+        _as_we_left.pop((id(each), _epoch_of(each)), None)
+    sampler.set_epoch(epoch)
+    _as_we_left.update({(id(each), _epoch_of(each)): each for each in family if hasattr(each, "__weakref__")})
 
 
 def _is_managed(sampler: Any, epoch: int) -> bool:

@@ -90,19 +90,22 @@ class MonitoredValues(Patch):
         for key, (value, entry) in mine.items():
             if as_number(value) is not None:
                 weight = float(entry.weight) if entry.reduction == "mean" else 1.0
-                tallies[key, entry.moment, entry.reduction] = tally_of(value, weight or 1.0)
+                tallies[key, entry.moment, entry.reduction, entry.is_share] = tally_of(value, weight or 1.0)
         subject = zlib.crc32(repr(list(mine)).encode())
         merged = self.fit.coordinator.ask(Operation.MONITOR, subject=subject, tallies=tallies).tallies
         # A rank that has not logged a key lately still has its old value, so only the latest count.
         latest = {label[0]: label for label in sorted(label for label in merged if _is_one_of(label, mine))}
-        agreed = {key: self._combined(key, merged[label], label[2], mine[key][0]) for key, label in latest.items()}
+        agreed = {
+            key: self._combined(key, merged[label], label[2], label[3], mine[key][0]) for key, label in latest.items()
+        }
         return {key: value for key, value in agreed.items() if value is not mine[key][0]}
 
-    def _combined(self, key: str, tally: Tally, reduction: str, own: Any) -> Any:
+    def _combined(self, key: str, tally: Tally, reduction: str, is_share: bool, own: Any) -> Any:
         if not tally.is_unanimous:
             self._have_differed.add(key)
-        # The ranks' sums can be equal by chance.
-        is_final = tally.is_unanimous and not (reduction == "sum" and key in self._have_differed)
+        # The ranks' sums can be equal by chance. They can also be equal because each rank has all of the data.
+        are_shares = key in self._have_differed or (is_share and self.fit.find(self.fit.seams.data.shards))
+        is_final = tally.is_unanimous and not (reduction == "sum" and are_shares)
         if is_final and as_number(own) == tally.lowest:
             return own
         value = tally.lowest if is_final else tally.reduced(reduction)
@@ -112,7 +115,7 @@ class MonitoredValues(Patch):
 
 def _is_one_of(label: Any, keys: dict[str, Any]) -> bool:
     """Ranks that are at other questions have put their tallies in too."""
-    return len(label) == 3 and label[0] in keys and isinstance(label[1], tuple)
+    return len(label) == 4 and label[0] in keys and isinstance(label[1], tuple)
 
 
 @contextlib.contextmanager

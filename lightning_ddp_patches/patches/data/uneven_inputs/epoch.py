@@ -62,6 +62,7 @@ class UnevenEpoch:
             self._is_on = self._begin(mine)
         if not self._is_on or not self._fit.in_lockstep:
             self._is_on = False
+            self._changes.close()
             return mine
         goes_on = mine is not None and not mine.is_last and index + 1 < self._own_count
         if not self._reach.is_final:

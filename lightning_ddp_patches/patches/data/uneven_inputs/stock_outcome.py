@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ....fit.fit import Fit, lineage
+from ....fit.fit import Fit, is_a
 
 
 def stock_finishes(fit: Fit, batches_an_epoch: float) -> bool:
@@ -16,7 +16,9 @@ def stock_finishes(fit: Fit, batches_an_epoch: float) -> bool:
         math.inf if each in (None, -1) else each for each in (trainer.max_steps, trainer.max_epochs)
     )
     steps_an_epoch = -(-batches_an_epoch // trainer.accumulate_grad_batches)
-    has_timer = any("Timer" in lineage(each) and each.time_remaining() is not None for each in trainer.callbacks)
+    has_timer = any(
+        is_a(each, "Timer", fit.package) and each.time_remaining() is not None for each in trainer.callbacks
+    )
     steps_left = steps_an_epoch * (max_epochs - trainer.current_epoch) if batches_an_epoch else 0
     ends_by_count = max_steps != math.inf and steps_an_epoch * trainer.current_epoch + steps_left >= max_steps
     return (ends_by_count or (has_timer and max_epochs == math.inf)) and not _needs_epochs_to_end_together(fit)
@@ -28,7 +30,7 @@ def _needs_epochs_to_end_together(fit: Fit) -> bool:
     saves = any(
         getattr(each, "_every_n_epochs", getattr(each, "_every_n_val_epochs", 1)) and each.save_top_k != 0
         for each in trainer.callbacks
-        if "ModelCheckpoint" in lineage(each)
+        if is_a(each, "ModelCheckpoint", fit.package)
     )
     schedules = fit.is_automatic and any(each["interval"] == "epoch" for each in fit.schedulers())
     return bool(validates or saves or schedules)

@@ -5,18 +5,17 @@ We let it keep the rank's own values, and overwrite them just before it takes th
 
 from __future__ import annotations
 
-import math
 import zlib
 from typing import Any, NamedTuple
 
 import torch
 
-from ....control.standings import Operation
 from ....control.tallies import Tally
 from ....fit.fit import Fit
 from ....fit.listener import FitListener, override
 from ....fit.logbook import arguments_of, as_number, batch_size_of, name_of_reduction
-from .step_values import REDUCTIONS, StepValues, as_tensor, is_lightnings_reduce
+from .reducing import REDUCTIONS, as_tensor, ask_for_epoch_values, is_lightnings_reduce
+from .step_values import StepValues
 
 
 class _Label(NamedTuple):
@@ -91,8 +90,8 @@ class KeptValues(FitListener):
             mine[("value", *label)] = _tally_of(label, values)
             mine[("sizes", *label)] = Tally.of(zlib.crc32(repr([each.batch_size for each in values]).encode()))
         coordinator.advance()
-        patience = math.inf if ledger else self._fit.patience  # stock waits only for a value that it has to reduce
-        result, _, merged = coordinator.ask(Operation.EPOCH_VALUES, tallies=mine, patience=patience)
+        of_training = not self._ledgers[1:]
+        result, _, merged = ask_for_epoch_values(self._fit, mine, 0, of_training, bool(ledger) or not of_training)
         for label in sorted(_Label(*key[1:]) for key in merged if key[0] == "value" and len(key) > len(_Label._fields)):
             sizes, value = merged[("sizes", *label)], _combined(label, merged[("value", *label)])
             if label not in ledger:

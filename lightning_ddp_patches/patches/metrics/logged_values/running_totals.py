@@ -6,18 +6,17 @@ answering until every rank has reached that point.
 
 from __future__ import annotations
 
-import math
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from ....control.standings import Operation
 from ....control.tallies import Tallies, Tally
 from ....fit.fit import Fit
 from ....fit.logbook import name_of_reduction
 from ....torch_versions import never_compiled
-from .step_values import REDUCTIONS, StepValues, as_tensor, is_lightnings_reduce
+from .reducing import REDUCTIONS, as_tensor, ask_for_epoch_values, is_lightnings_reduce
+from .step_values import StepValues
 
 # Points of an epoch's end, in order. Between the first two lies the end of each loader.
 _READ, _BATCHES_DONE, _HOOKS_DONE = 0, 200, 201
@@ -43,6 +42,8 @@ class RunningTotals:
         self._fit = fit
         self._step_values = StepValues(fit)
         self._of_others: dict[int, dict[_Label, torch.Tensor]] = {}  # by collection
+        self._computed_for_others: list[Any] = []  # metrics, which Lightning resets only where they were logged
+        self._outdated: list[Any] = []  # those of an epoch that has ended
         self._is_reading = False
 
     def start(self) -> None:
@@ -85,6 +86,8 @@ class RunningTotals:
         )
 
     def _batches_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        while self._outdated:
+            self._outdated.pop()._computed = None
         result, results = wrapped(*args, **kwargs), self._fit.trainer._results
         if results is not None:
             loader = getattr(results, "dataloader_idx", None)
@@ -95,6 +98,7 @@ class RunningTotals:
         results = self._fit.trainer._results
         if results is not None:
             self._reduce(results, _HOOKS_DONE)
+        self._outdated, self._computed_for_others = self._outdated + self._computed_for_others, []
         return wrapped(*args, **kwargs)
 
     def _read(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,12 +129,14 @@ class RunningTotals:
                 self._compute_the_rest(results, totals)
             metrics = self._metrics(results) if _READ < point <= _BATCHES_DONE else {}
             mine = {tuple(label): _tally_of(each, label) for label, each in totals.items()}
-            mine.update({tuple(label): Tally.of(place) for place, label in enumerate(metrics)})
+            mine.update({tuple(label): Tally.of(0) for label in metrics})
+            order = dict.fromkeys(label.attribute or label.key for label in metrics)
+            mine.update({("place", name): Tally.of(place) for place, name in enumerate(order)})
             if point != _READ:
                 coordinator.advance()
-            # Stock waits only for a value that it has to reduce.
-            patience = math.inf if pending else self._fit.patience
-            result, _, merged = coordinator.ask(Operation.EPOCH_VALUES, 1 << point, tallies=mine, patience=patience)
+            # A rank that had no batch learns only here what the others have logged.
+            must_wait = bool(pending) or (not results.training and point != _HOOKS_DONE)
+            result, _, merged = ask_for_epoch_values(self._fit, mine, 1 << point, results.training, must_wait)
             tallies = {_Label(*key): each for key, each in merged.items() if len(key) == len(_Label._fields)}
             if result:
                 self._show_those_of_others(results, totals, tallies)
@@ -138,7 +144,9 @@ class RunningTotals:
                 own = totals[label].value
                 reduced = as_tensor(tallies[label], label.reduction, own.dtype, own.device)
                 totals[label]._computed = reduced.reshape(own.shape)
-            if result and result.words[0] == 1 << point:
+            places = [each for key, each in merged.items() if len(key) == 2 and key[0] == "place"]
+            are_alike = all(each.ranks == coordinator.size and each.is_unanimous for each in places)
+            if result and result.words[0] == 1 << point and not are_alike:
                 self._compute_unlike_metrics(results, metrics, tallies)
             if not result or not result.words[0] & ((1 << point) - 1):
                 return
@@ -166,17 +174,17 @@ class RunningTotals:
 
     def _compute_unlike_metrics(self, results: Any, metrics: dict[_Label, Any], tallies: Tallies) -> None:
         """torchmetrics reduces by position too, so if the ranks' keys differ, all compute them now in one order."""
-        size = self._fit.coordinator.size
-        places = {label: tally for label, tally in tallies.items() if label.reduction == "metric"}
-        if all(tally.ranks == size and tally.is_unanimous for tally in places.values()):
-            return
-        for label in sorted(places, key=repr):
-            if label in metrics:
-                metrics[label].compute()
-            elif label.attribute and not label.part:
-                metric = attrgetter(label.attribute)(self._fit.module)
-                self._of_others[id(results)][label] = metric.compute()
-                metric.reset()
+        labels = sorted((label for label in tallies if label.reduction == "metric"), key=repr)
+        for name in sorted({label.attribute or label.key for label in labels}):
+            those = [label for label in labels if name == (label.attribute or label.key)]
+            own = [metrics[label] for label in those if label in metrics]
+            metric = own[0].value if own else attrgetter(name)(self._fit.module) if those[0].attribute else None
+            value = metric.compute() if metric is not None else None
+            for each in own:
+                each._computed = value
+            if not own and torch.is_tensor(value):
+                self._of_others[id(results)].update({label: value for label in those if not label.part})
+                self._computed_for_others.append(metric)
 
     def _totals(self, results: Any) -> dict[_Label, Any]:
         forces_sync = self._fit.seams.log.forces_sync

@@ -3,32 +3,15 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any
 
 import torch
 
 from ....control.bits import members_of
 from ....control.standings import Operation, Row
-from ....control.tallies import Tally
 from ....fit.fit import Fit
 from ....fit.logbook import tally_of
 from ....patching.messages import ranks_in_words, warn
-
-REDUCTIONS = ("mean", "sum", "min", "max")
-
-
-def as_tensor(tally: Tally, reduction: str, dtype: torch.dtype, device: Any) -> torch.Tensor:
-    """Rounded as stock rounds it, so that two ranks get stock's bits."""
-    if reduction != "mean":
-        return torch.tensor(tally.reduced(reduction), dtype=torch.float64).to(dtype).to(device)
-    total, weight = torch.tensor([tally.total, tally.weight], dtype=torch.float64, device="cpu")
-    exact = dtype if dtype in (torch.float32, torch.float64) else torch.float32
-    return (total.to(exact) / weight.to(exact)).to(dtype if dtype.is_floating_point else exact).to(device)
-
-
-def is_lightnings_reduce(function: Any, fit: Fit) -> bool:
-    """A strategy of the user's may reduce in a way of its own."""
-    return function is None or str(getattr(function, "__module__", "")).startswith(fit.package)
+from .reducing import as_tensor
 
 
 class StepValues:
