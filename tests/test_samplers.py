@@ -367,3 +367,22 @@ def test_classes_of_the_users_that_are_named_like_lightnings():
     callbacks = [type(name, (pl.Callback,), {})() for name in ("EpochTimer", "PeriodicModelCheckpoint")]
     job = job_of(CombinedLoaders, max_steps=4, callbacks=callbacks)
     assert run(job) == run(job, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="it has no estimated_stepping_batches")
+def test_a_batch_sampler_that_shards_by_itself_and_is_made_before_the_fit_begins():
+    class OwnShare(data.BatchSampler):
+        def __iter__(self):
+            return ([n, n + 2] for n in range(rank(), 16, 4))
+
+        def __len__(self):
+            return 4
+
+    class Counts(
+        job_of(lambda: DataLoader(SAMPLES, batch_sampler=OwnShare(data.SequentialSampler(SAMPLES), 2, False)))
+    ):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 4
+            return super().configure_optimizers()
+
+    assert sorted(orders(run(Counts))[0]) == SAMPLES

@@ -308,5 +308,4 @@ def test_unequal_loaders_with_equal_optimizer_steps_stay_as_on_stock():
         def validation_step(self, ids, index):
             self.notes["validated"].append(self.trainer.global_step)
 
-    on, off = run(Budget, warns=True), run(Budget, mode="off")
-    assert [{**each, "said": []} for each in on] == off
+    assert run(Budget) == run(Budget, mode="off")

@@ -14,7 +14,7 @@ class DesyncDetector(FitListener):
         self._fit = fit
         self._lengths: dict[int, int] = {}  # of this epoch: masks of ranks, by their number of batches
         self._lengths_as_voted = 0
-        self._has_warned_of_lengths = False
+        self._is_done_with_lengths = False
         self._compares_steps = True
         self._has_accumulated = False
 
@@ -29,6 +29,8 @@ class DesyncDetector(FitListener):
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
         coordinator, vote = self._fit.coordinator, averaged.vote
+        # Ranks that part within an epoch have different lengths on purpose.
+        self._is_done_with_lengths |= not vote.same_step
         if vote.epoch_lengths != self._lengths_as_voted:
             self._lengths_as_voted = vote.epoch_lengths
             self._lengths = (
@@ -41,9 +43,9 @@ class DesyncDetector(FitListener):
     @override
     def on_batch_start(self, index: int) -> None:
         coordinator = self._fit.coordinator
-        if not self._lengths or self._has_warned_of_lengths or not 0 < min(self._lengths) <= index:
+        if not self._lengths or self._is_done_with_lengths or not 0 < min(self._lengths) <= index:
             return
-        self._has_warned_of_lengths = True
+        self._is_done_with_lengths = True
         if coordinator.rank == members_of(self._lengths[max(self._lengths)])[0]:
             counts = "; ".join(
                 f"{ranks_in_words(members_of(ranks))}: {n}" for n, ranks in sorted(self._lengths.items())

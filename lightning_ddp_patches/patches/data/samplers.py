@@ -94,9 +94,8 @@ def _by_lightning(request: LoaderRequest, loader: Any) -> Any:
     is_doubtful = not is_used or loaders.has_own_batches(loader)
     is_unsharded = is_doubtful and loaders.length_of(result) == loaders.length_of(loader) != 1
     was_dropped = loaders.has_own_batches(loader) and result.batch_sampler is None
-    if was_dropped or (
-        is_unsharded and loaders.iterates_as(loader, DataLoader) and len(made[-1]) > _largest_batch(loader)
-    ):
+    is_whole = is_unsharded and loaders.iterates_as(loader, DataLoader) and len(made[-1]) > _largest_batch(loader)
+    if was_dropped or (is_whole and _shards_itself(request, loader) is False):
         return _by_dealing_batches(request, loader)
     return result
 
