@@ -75,15 +75,15 @@ def simulated_vote(size, parameters=1000):
 
     header = []
     recorder = Stub(None)
-    recorder.send_bytes = lambda message: header.extend(marshal.loads(message))
-    recorder.recv_bytes = lambda: marshal.dumps(tuple(header))
+    recorder.send_bytes = lambda message: header.extend(marshal.loads(message)[0])
+    recorder.recv_bytes = lambda: marshal.dumps((tuple(header), {}))
     Coordinator(Channel(1, size, recorder, []), None, None).vote(Operation.BACKWARD_END)
-    links = [Stub(marshal.dumps((*header, *vote(rank)))) for rank in (0, *children_of(1, size))]
+    links = [Stub(marshal.dumps(((*header, *vote(rank)), {}))) for rank in (0, *children_of(1, size))]
     coordinator, mine = Coordinator(Channel(1, size, links[0], links[1:]), None, None), vote(1)
     start = time.perf_counter()
     for _ in range(200):
         members_of(EndVote(*coordinator.vote(Operation.BACKWARD_END, *mine).words).dense)
-    return (time.perf_counter() - start) / 200, len(links), len(marshal.dumps((*header, *mine)))
+    return (time.perf_counter() - start) / 200, len(links), len(marshal.dumps(((*header, *mine), {})))
 
 
 def main():

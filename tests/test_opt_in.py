@@ -7,8 +7,11 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness.jobs import SAMPLES, Job, assert_as_replay, features, orders, rank, run
+from harness.ranks import attempt, launch
 from harness.releases import LIGHTNING
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, random_split
+
+import lightning_ddp_patches
 
 
 def noise():
@@ -165,3 +168,26 @@ def test_exact_evaluation_with_torchmetrics_and_a_rank_that_has_nothing():
             self.notes["total"] = (rank(), float(self.trainer.callback_metrics["total"]))
 
     assert [each["total"] for each in run(Measured, 3, enable="exact_evaluation")] == [(0, 9), (1, 9), (2, 9)]
+
+
+@pytest.mark.parametrize(
+    ("typed", "skip", "applied"),
+    [
+        ("", "", []),
+        (" Keep_Order , RANK_SEEDS ", "", ["rank_seeds", "keep_order"]),
+        (" All ", "keep_order", ["rank_seeds", "exact_evaluation"]),
+        ("all", "samplers logged_values", ["keep_order"]),
+    ],
+)
+def test_naming_them(typed, skip, applied):
+    def states():
+        return lightning_ddp_patches.status()["lightning"][0]["patches"]
+
+    found = launch(states, 1, enable=typed, skip=skip)[0].value
+    offered = ("rank_seeds", "keep_order", "exact_evaluation")
+    assert [name for name in offered if found[name]["state"] == "applied"] == applied
+
+
+def test_a_name_that_is_no_patch():
+    error = attempt(lambda: None, 1, enable="rank_seed")[0].error
+    assert "LIGHTNING_DDP_PATCHES_ENABLE names no patch called 'rank_seed'. The valid names are: " in error
