@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import zlib
+from itertools import islice
 from typing import Any, Hashable, Iterable, Iterator, Mapping
 
 import torch
@@ -18,7 +19,7 @@ from ..verdict import Finding, Verdict
 from .check import WANTS_FACTS, Comparison, Holders
 
 _BATCHES = 3
-_DEPTH = 4
+_DEPTH, _PARTS = 4, 10_000  # a batch may refer to its whole data set
 _LONGEST_COUNTER = 4096
 
 
@@ -47,7 +48,7 @@ class SameBatches(Comparison):
             return
         leaves = loaders.loaders_in(self.fit.trainer.train_dataloader)
         self._has_stream = not leaves or any(map(loaders.is_stream, leaves))
-        parts = list(_parts_of(batch, _DEPTH)) if self._has_stream or self.fit.mode == "audit" else []
+        parts = list(islice(_parts_of(batch, _DEPTH), _PARTS)) if self._has_stream or self.fit.mode == "audit" else []
         self._is_done = not parts
         if parts:
             self._fingerprints.append(zlib.crc32(repr([*map(_fingerprint, parts)]).encode()))
