@@ -17,7 +17,7 @@ from .fit.listener import FitListener
 from .fit.meeting import Meeting
 from .fit.observers import BackwardObserver, EpochObserver, ManualStepObserver, StepTracker, hear_hook
 from .fit.reducer_setup import ReducerSetup
-from .fit.seams import TESTED_LIGHTNING, TESTED_TORCH, Seams, fit_targets
+from .fit.seams import TESTED_LIGHTNING, TESTED_TORCH, Seams, fit_targets, world_size_of
 from .patches import PATCHES
 from .patches.gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, PatchState
 from .patching.messages import complain, warn
@@ -96,12 +96,12 @@ class Installation:
         trainer = instance if isinstance(instance, self.lightning.Trainer) else getattr(instance, "trainer", None)
         if trainer is None or identity(trainer) in running_fits or self.gate.seams is None:
             return wrapped(*args, **kwargs)
-        if not trains and (trainer.world_size <= 1 or not torch.distributed.is_initialized()):
+        if not trains and (world_size_of(trainer) <= 1 or not torch.distributed.is_initialized()):
             return wrapped(*args, **kwargs)
         names = [patch.name for patch in self._applied]
         fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings.mode, names, trains)
         verdict = Verdict(fit, self.settings.report)
-        is_alone = fit.wrapper is None and trainer.world_size <= 1
+        is_alone = fit.wrapper is None and world_size_of(trainer) <= 1
         if is_alone and fit.mode != "audit":
             return wrapped(*args, **kwargs)
         with fit, verdict:

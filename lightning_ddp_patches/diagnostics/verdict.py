@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .. import __version__
 from ..fit.fit import Fit
+from ..fit.seams import world_size_of
 from ..patching.messages import PREFIX, warn
 from ..patching.settings import JOB_VARIABLE, REPORT_VARIABLE
 
@@ -74,7 +75,7 @@ class Verdict:
         extent = (
             f"in {self.steps} optimizer step{'s' * (self.steps != 1)}" if self._fit.trains else "in this evaluation"
         )
-        ranks = self._fit.trainer.world_size
+        ranks = world_size_of(self._fit.trainer)
         lines = [f"\n{PREFIX}audit {outcome} {extent}, on {ranks} rank{'s' * (ranks > 1)}."]
         lines += [f"The run was cut short: {cut_short_by}."] if cut_short_by else []
         for each in self.findings.values():
@@ -93,7 +94,7 @@ class Verdict:
             self._earlier_runs = _runs_of_this_job(self._report)
         run = {
             "stage": self._stage,
-            "ranks": self._fit.trainer.world_size,
+            "ranks": world_size_of(self._fit.trainer),
             "steps": self.steps,
             "cut_short_by": cut_short_by,
             "findings": [each._asdict() for each in self.findings.values()],

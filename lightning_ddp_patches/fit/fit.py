@@ -18,7 +18,7 @@ from ..patching.targets import Method, Target
 from ..patching.wrapping import Wrapper, Wraps
 from ..reducer.autograd_hook import Driver
 from .listener import FitListener, all_of
-from .seams import Seams, module_of
+from .seams import Seams, module_of, world_size_of
 
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
@@ -150,7 +150,7 @@ def _foreign_part(trainer: Any, package: str, seams: Seams) -> str | None:
 
 def is_ordinary_ddp(trainer: Any, package: str, seams: Seams) -> bool:
     """For what happens before a fit has begun, as when `configure_optimizers` asks for the number of batches."""
-    if not dist.is_initialized() or trainer.world_size <= 1:
+    if not dist.is_initialized() or world_size_of(trainer) <= 1:
         return False
     fit = running_fits.get(identity(trainer))
     if fit and fit.has_met is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable, NamedTuple
 
+import torch.distributed as dist
 from packaging.version import Version
 
 from ..patching.targets import Method, Target
@@ -137,6 +138,11 @@ def fit_targets(seams: Seams) -> list[Target]:
 
 def module_of(trainer: Any) -> Any:
     return trainer.lightning_module if hasattr(type(trainer), "lightning_module") else trainer.get_model()
+
+
+def world_size_of(trainer: Any) -> int:
+    """Under torchrun, Lightning 1.2 forgets it after the first run."""
+    return int(trainer.world_size or (dist.get_world_size() if dist.is_initialized() else 1))
 
 
 def known_forwards(package: str) -> list[Any]:

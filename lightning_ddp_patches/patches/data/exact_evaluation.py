@@ -16,7 +16,7 @@ from ...control.standings import Operation
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ...fit.loader_requests import LoaderRequest, changed, on_each_loader
-from ...fit.seams import Seams, fit_targets
+from ...fit.seams import Seams, fit_targets, world_size_of
 from ...patching.targets import Target
 from ...patching.versions import Releases
 from ...patching.wrapping import Wraps
@@ -72,7 +72,7 @@ class ExactEvaluation(Patch):
 def _without_repeats(request: LoaderRequest, loader: Any) -> Any:
     if request.is_training or loaders.is_stream(loader):
         return request.stock(loader)
-    size, rank = request.trainer.world_size, request.trainer.global_rank
+    size, rank = world_size_of(request.trainer), request.trainer.global_rank
     is_plain = loaders.is_plain(loader.sampler, loader.dataset) and not loaders.has_own_batches(loader)
     if request.is_predicting and request.lightning_shards and is_plain and 0 < len(loader.dataset) < size:
         # Lightning's sampler for predictions does not pad, but refuses a rank with nothing.

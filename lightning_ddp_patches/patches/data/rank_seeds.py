@@ -16,7 +16,7 @@ import torch
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ...fit.loader_requests import LoaderRequest, on_each_loader
-from ...fit.seams import Seams, fit_targets
+from ...fit.seams import Seams, fit_targets, world_size_of
 from ...patching.targets import Target
 from ...patching.versions import Releases
 from ...patching.wrapping import Wraps
@@ -57,7 +57,7 @@ class RankSeeds(Patch):
 
     def _part(self) -> None:
         fit = self.fit
-        if self._has_parted or fit.trainer.world_size == 1:
+        if self._has_parted or world_size_of(fit.trainer) == 1:
             return
         self._has_parted = True
         streams, seeds = RandomStreams(with_cuda=True), draw_from_each_global()

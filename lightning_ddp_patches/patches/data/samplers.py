@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 from ...fit.fit import is_a, talking_coordinator
 from ...fit.listener import override
 from ...fit.loader_requests import LoaderRequest, on_each_loader, takes_part
-from ...fit.seams import Seams, module_of
+from ...fit.seams import Seams, module_of, world_size_of
 from ...patching.targets import Target
 from ...patching.versions import Releases
 from ...patching.wrapping import Wraps
@@ -121,7 +121,9 @@ def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
         return request.unsharded(loader)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     draw = Draw(getattr(loader, name), loader.dataset, talking_coordinator, request.is_training, stock_draws=False)
-    dealt = DealtBatches(draw, request.trainer.global_rank, request.trainer.world_size, pads=not request.is_predicting)
+    dealt = DealtBatches(
+        draw, request.trainer.global_rank, world_size_of(request.trainer), pads=not request.is_predicting
+    )
     recorder = request.seams.data.index_recorder
     if request.is_predicting and recorder and name == "batch_sampler":
         dealt = getattr(recorder.owner(request.package), recorder.name)(dealt)
@@ -130,7 +132,7 @@ def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
 
 def _shards_itself(request: LoaderRequest, loader: Any) -> bool | None:
     """None if only a trial would tell, and the ranks have yet to meet."""
-    size, rank = request.trainer.world_size, request.trainer.global_rank
+    size, rank = world_size_of(request.trainer), request.trainer.global_rank
     for sampler in loaders.samplers_in(loader):
         fields = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
         numbers = {name: value for name, value in fields.items() if isinstance(value, int)}
