@@ -74,7 +74,7 @@ def pytest_in(session, name, *arguments):
 
 def lane_of(name):
     """CI runs two halves of the matrix side by side. They share no environment."""
-    return "new" if EDGES.get(name, name) in ("1.9", "2.0", "2.3", "2.6") else "old"
+    return "new" if EDGES.get(name, name) in ("2.0", "2.3", "2.6") else "old"
 
 
 def on_stacks(names):

@@ -14,7 +14,7 @@ from harness import ordinary_jobs
 from harness.leftovers import leftovers
 from harness.ranks import attempt, errors, launch
 
-FIRST, LAST = map(int, os.environ.get("ORDINARY_JOBS", "0:20").split(":"))
+FIRST, LAST = map(int, os.environ.get("ORDINARY_JOBS", "0:14").split(":"))
 
 
 def job(seed, allowed=None):

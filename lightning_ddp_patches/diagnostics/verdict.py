@@ -101,7 +101,7 @@ class Verdict:
             "checked": self.checked,
             "not_checked": self._unchecked(),
         }
-        runs = [*self._earlier_runs, run]
+        runs: list[Any] = [*self._earlier_runs, run]
         findings = [finding for each in runs for finding in each["findings"]]
         head = {"version": __version__, "mode": self._fit.mode, "job": os.environ.get(JOB_VARIABLE)}
         try:
