@@ -9,9 +9,12 @@ import torch
 from harness.life_cycle import free_port
 from harness.program import mismatch
 from harness.ranks import run_python
+from harness.releases import LIGHTNING
 
 pytest.importorskip("transformers", reason="this stack does not run the examples")
 EXAMPLES = Path(__file__).parents[1] / "examples"
+# Each process takes seconds to import the newest stack, and other tests cover these faults there.
+on_the_demos_stack = pytest.mark.skipif(LIGHTNING >= (2, 0), reason="it runs on 1.6")
 
 
 def trained(folder, script, *arguments):
@@ -56,6 +59,7 @@ def test_the_longformer(tmp_path):
     trained(tmp_path, "longformer.py")
 
 
+@on_the_demos_stack
 @pytest.mark.parametrize(
     ("agent", "fails_with", "works_with"),
     [("ppo", ["--find-unused-parameters"], []), ("sac", [], ["--find-unused-parameters"])],
@@ -79,6 +83,7 @@ def test_the_classifier_beside_one_device_and_stock(tmp_path):
     assert best == pytest.approx(float(alone["true loss of that checkpoint"]), rel=0.25)
 
 
+@on_the_demos_stack
 def test_the_denoiser_finishes_on_stock_and_the_audit_says_what_is_wrong(tmp_path):
     done = run_python(EXAMPLES / "denoiser.py", cwd=tmp_path, LIGHTNING_DDP_PATCHES="audit")
     assert done.returncode == 0, done.stderr[-4000:]

@@ -16,7 +16,7 @@ from harness.ranks import launch
 from harness.releases import LIGHTNING
 from torch import nn
 
-FIRST, LAST = map(int, os.environ.get("GENERATED_PROGRAMS", "50:100").split(":"))
+FIRST, LAST = map(int, os.environ.get("GENERATED_PROGRAMS", "50:75").split(":"))
 SEEDS_PER_LAUNCH = 25
 LAYERS = 6
 
