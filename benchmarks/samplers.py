@@ -15,7 +15,7 @@ from harness.ranks import launch
 from torch.utils import data
 
 SAMPLES = 1_000_000
-LAUNCHES, EPOCHS = 5, 3
+LAUNCHES, EPOCHS = 3, 3
 
 
 class Curriculum:
@@ -47,7 +47,6 @@ def measure(make_sampler, seeds_differ):
                 deque(sampler, maxlen=0)
                 self.notes["seconds"].append(time.perf_counter() - start)
             tracemalloc.start()
-            deque(sampler, maxlen=0)
             deque(sampler, maxlen=0)
             self.notes["bytes"] = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
