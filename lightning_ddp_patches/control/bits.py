@@ -28,3 +28,6 @@ def both_ways(value: int) -> int:
 
 def is_unanimous(merged: int) -> bool:
     return not merged >> 64 & merged
+
+
+NEVER_UNANIMOUS = both_ways(0) | both_ways(1)

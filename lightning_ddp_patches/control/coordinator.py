@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 from ..patching.messages import PREFIX, warn
-from .bits import both_ways, is_unanimous
+from .bits import NEVER_UNANIMOUS, both_ways, is_unanimous
 from .channel import POLL_SECONDS, Channel, ChannelLost
 from .heartbeat import Heartbeat
 from .standings import Operation, Outcome, Row, Standing, StepId, describe, looks_deadlocked, outcome
@@ -23,7 +23,6 @@ _Value = TypeVar("_Value")
 _CODES = {operation: code for code, operation in enumerate(Operation)}
 ROUNDS_TO_GIVE_UP = 2
 _ROUNDS_TO_WARN = 16  # one a heartbeat
-_NEVER_UNANIMOUS = both_ways(0) | both_ways(1)
 # A launcher reports the first rank that dies, which should be the one that has the cause.
 _SECONDS_OF_GRACE = 2.0
 _ADVICE = (
@@ -165,7 +164,7 @@ class Coordinator:
     ) -> Reply:
         """One bitwise reduction. Only if the ranks are at different operations does a second one say which."""
         header = (
-            _NEVER_UNANIMOUS if wants_row else both_ways(mine.subject << 8 | _CODES[mine.operation]),
+            NEVER_UNANIMOUS if wants_row else both_ways(mine.subject << 8 | _CODES[mine.operation]),
             both_ways(hash(mine.step)),
             both_ways(self.epoch_length),
             self.flags(),

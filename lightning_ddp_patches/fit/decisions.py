@@ -9,7 +9,7 @@ from typing import Any, Callable, ContextManager, Iterator
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..torch_versions import never_compiled
-from .fit import Fit, lineage, unwrap_optimizer
+from .fit import Fit, is_lightnings, lineage, unwrap_optimizer
 from .logbook import arguments_of
 
 # A subclass may decide in these without asking its base class.
@@ -39,7 +39,7 @@ class Decisions:
         for callback in fit.trainer.callbacks:
             for kind in deciders.keys() & lineage(callback, fit.package).split():
                 has_monitor |= bool(_keys_of(callback))
-                own = [name for name in _HOOKS if not _is_lightnings(getattr(callback, name, None), fit.package)]
+                own = [name for name in _HOOKS if not is_lightnings(getattr(callback, name, None), fit.package)]
                 for name in (deciders[kind], *own):
                     fit.wraps.wrap_method(callback, name, self._callback_of(callback))
         fit.wrap(seams.update_rates, self._update_rates)
@@ -96,10 +96,6 @@ class Decisions:
             kwargs = {**kwargs, "metrics": self._by_hand(numbers[0], kwargs["metrics"])}
         with self._deciding("", [], []):
             return wrapped(*args, **kwargs)
-
-
-def _is_lightnings(method: Any, package: str) -> bool:
-    return method is None or str(getattr(method, "__module__", "")).startswith(package)
 
 
 def _keys_of(callback: Any) -> list[str]:

@@ -41,6 +41,11 @@ def is_a(value: Any, name: str, package: str) -> bool:
     return name in lineage(value, package).split()
 
 
+def is_lightnings(function: Any, package: str) -> bool:
+    """And not the user's override. One that is absent counts as Lightning's."""
+    return function is None or str(getattr(function, "__module__", "")).startswith(package)
+
+
 class Fit:
     coordinator: Coordinator  # from `on_fit_start` on
 
@@ -55,6 +60,7 @@ class Fit:
         self.tell = FitListener()
         self.driver: Driver | None = None  # while our reducer is installed
         self.has_ended_together = False
+        self.is_evaluating = False  # in a validation inside a fit that trains
         # Ranks may be at different batches on purpose, as when each accumulates to a budget of its own. Their
         # epochs then end apart, and a question that is put there would only cost time.
         self.in_lockstep = True

@@ -58,7 +58,6 @@ class LogBook(FitListener):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._entries: dict[tuple[str, int], Entry] = {}  # by name and loader
-        self._is_evaluating = False
         self._batch_size, self._loader = 1, 0
 
     def open(self) -> None:
@@ -79,12 +78,8 @@ class LogBook(FitListener):
         return entry or self._entries.get((name, loader), Entry())
 
     @override
-    def on_evaluation_start(self) -> None:
-        self._is_evaluating = True
-
-    @override
     def on_evaluation_end(self) -> None:
-        self._is_evaluating, self._loader = False, 0
+        self._loader = 0
 
     @override
     def on_batch(self, batch: Any, loader: int) -> None:
@@ -93,7 +88,7 @@ class LogBook(FitListener):
 
     def _moment(self, is_of_epoch: bool) -> tuple[int, int]:
         step = self._fit.coordinator.step
-        return step.epoch, -1 if is_of_epoch and not self._is_evaluating else step.batch
+        return step.epoch, -1 if is_of_epoch and not self._fit.is_evaluating else step.batch
 
     def _record_total(self, wrapped: Any, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, meta = wrapped(*args, **kwargs), metric.meta

@@ -71,7 +71,12 @@ class StepTracker(FitListener):
 
     @override
     def on_evaluation_start(self) -> None:
+        self._fit.is_evaluating = True
         self._fit.coordinator.advance()
+
+    @override
+    def on_evaluation_end(self) -> None:
+        self._fit.is_evaluating = False
 
     @override
     def on_train_end(self) -> None:

@@ -31,20 +31,12 @@ class SameBatches(Comparison):
         self._fingerprints: list[int] = []
         self._counted: list[float] | None = []  # all that the batches held, while that was a counter
         self._losses: list[float] = []
-        self._is_evaluating = self._is_done = self._has_stream = False
+        self._is_done = self._has_stream = False
         self.note_not_checked("whether the ranks have the same batches, for which it needs two that it can read")
 
     @override
-    def on_evaluation_start(self) -> None:
-        self._is_evaluating = True
-
-    @override
-    def on_evaluation_end(self) -> None:
-        self._is_evaluating = False
-
-    @override
     def on_batch(self, batch: Any, loader: int) -> None:
-        if self._is_done or self._is_evaluating or len(self._fingerprints) == _BATCHES:
+        if self._is_done or self.fit.is_evaluating or len(self._fingerprints) == _BATCHES:
             return
         leaves = loaders.loaders_in(self.fit.trainer.train_dataloader)
         self._has_stream = not leaves or any(map(loaders.is_stream, leaves))

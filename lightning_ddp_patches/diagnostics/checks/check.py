@@ -5,14 +5,14 @@ from __future__ import annotations
 import zlib
 from typing import Any, ClassVar, Dict, Hashable, Iterable
 
-from ...control.bits import both_ways, members_of
+from ...control.bits import NEVER_UNANIMOUS, both_ways, members_of
 from ...fit.fit import Fit
 from ...fit.listener import FitListener
 from ...patching.messages import ranks_in_words
 from ..verdict import Finding, Verdict
 
 Holders = Dict[Any, int]  # each fact, with a mask of the ranks that gave it
-WANTS_FACTS = both_ways(0) | both_ways(1)
+WANTS_FACTS = NEVER_UNANIMOUS
 
 
 class Check(FitListener):

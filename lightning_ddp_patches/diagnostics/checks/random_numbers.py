@@ -30,7 +30,6 @@ class SameRandomNumbers(Comparison):
         self._streams = RandomStreams(with_cuda=True)
         self._before_step: States = {}
         self._drawn: set[tuple[str, str, int]] = set()  # where, from which stream, and its states around that
-        self._is_evaluating = False
         self._of_loading = memoryview(b"")
 
     @override
@@ -39,14 +38,6 @@ class SameRandomNumbers(Comparison):
         self._of_loading = memoryview(mmap.mmap(-1, 4 * len(_LOADING) * len(_STREAMS))).cast("I")
         for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
             self.fit.wraps.wrap(fetcher, "fetch", self._fetch)
-
-    @override
-    def on_evaluation_start(self) -> None:
-        self._is_evaluating = True
-
-    @override
-    def on_evaluation_end(self) -> None:
-        self._is_evaluating = False
 
     @override
     def on_batch_start(self, index: int) -> None:
@@ -58,7 +49,7 @@ class SameRandomNumbers(Comparison):
 
     def _fetch(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         worker = torch.utils.data.get_worker_info()
-        if self._is_evaluating or (worker and worker.id):
+        if self.fit.is_evaluating or (worker and worker.id):
             return wrapped(*args, **kwargs)
         streams = RandomStreams()
         before, batch = streams.get(), wrapped(*args, **kwargs)

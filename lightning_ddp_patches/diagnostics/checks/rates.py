@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any, Hashable, Iterable
-
-import torch
 
 from ...control.bits import members_of
 from ...fit.listener import override
+from ...fit.logbook import as_number
 from ...patching.messages import first_few, ranks_in_words
 from ..verdict import Finding
 from .check import Comparison, Holders, differing, digest
@@ -67,7 +65,5 @@ def _shown(value: Any) -> str:
     """Empty for what is not a number, or a few of them."""
     if isinstance(value, (tuple, list)) and 0 < len(value) <= 4 and all(map(_shown, value)):
         return f"({', '.join(map(_shown, value))})"
-    is_number = (
-        value.numel() == 1 and not value.is_complex() if torch.is_tensor(value) else isinstance(value, numbers.Real)
-    )
-    return repr(float(value)) if is_number else ""
+    number = as_number(value)
+    return "" if number is None else repr(number)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ....control.tallies import Tally
-from ....fit.fit import Fit
+from ....fit.fit import Fit, is_lightnings
 from ....fit.listener import FitListener, override
 from ....fit.logbook import arguments_of, as_number, batch_size_of, name_of_reduction
-from .reducing import REDUCTIONS, as_tensor, ask_for_epoch_values, is_lightnings_reduce
+from .reducing import REDUCTIONS, as_tensor, ask_for_epoch_values
 from .step_values import StepValues
 
 
@@ -66,7 +66,7 @@ class KeptValues(FitListener):
         value, over_ranks = given["value"], name_of_reduction(given["sync_dist_op"])
         is_plain = given["sync_dist_group"] is None and not given["enable_graph"] and over_ranks in REDUCTIONS
         is_scalar = value.numel() == 1 if torch.is_tensor(value) else as_number(value) is not None
-        if not (given["sync_dist"] and is_plain and is_scalar and is_lightnings_reduce(given.get("sync_fn"), fit)):
+        if not (given["sync_dist"] and is_plain and is_scalar and is_lightnings(given.get("sync_fn"), fit.package)):
             return wrapped(*args, **kwargs)
         own = torch.as_tensor(value, device=getattr(value, "device", fit.device)).detach()
         own = own.clone() if own.is_floating_point() else own.float()

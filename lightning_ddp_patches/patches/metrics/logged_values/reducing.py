@@ -31,8 +31,3 @@ def ask_for_epoch_values(fit: Fit, tallies: Tallies, word: int, of_training: boo
     patience = math.inf if must_wait else fit.patience
     subject = zlib.crc32(repr(place).encode())
     return fit.coordinator.ask(Operation.EPOCH_VALUES, word, subject=subject, tallies=tallies, patience=patience)
-
-
-def is_lightnings_reduce(function: Any, fit: Fit) -> bool:
-    """A strategy of the user's may reduce in a way of its own."""
-    return function is None or str(getattr(function, "__module__", "")).startswith(fit.package)

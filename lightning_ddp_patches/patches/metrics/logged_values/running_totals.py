@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ....control.tallies import Tallies, Tally
-from ....fit.fit import Fit
+from ....fit.fit import Fit, is_lightnings
 from ....fit.logbook import name_of_reduction
 from ....torch_versions import never_compiled
-from .reducing import REDUCTIONS, as_tensor, ask_for_epoch_values, is_lightnings_reduce
+from .reducing import REDUCTIONS, as_tensor, ask_for_epoch_values
 from .step_values import StepValues
 
 # Points of an epoch's end, in order. Between the first two lies the end of each loader.
@@ -80,7 +80,7 @@ class RunningTotals:
         is_of_this_trainer = getattr(sync.fn, "__self__", None) is fit.find(fit.seams.strategy)
         return (
             is_of_this_trainer
-            and is_lightnings_reduce(sync.fn, fit)
+            and is_lightnings(sync.fn, fit.package)
             and name_of_reduction(sync.op) in REDUCTIONS
             and fit.can_talk
         )
