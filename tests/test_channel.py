@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import programs
-from harness.leftovers import leftovers
+from harness.leftovers import growth_since, leftovers
 from harness.program import assert_as_on_stock, assert_right, batch, block, build, fit, module_for, train, weights
 from harness.ranks import attempt, launch, switch
 from harness.releases import TORCH
@@ -76,10 +76,9 @@ def test_many_fits_leave_no_thread_socket_or_tensor(program):
         before = leftovers()
         for _ in range(5):
             train(program)
-        return before, leftovers()
+        return growth_since(before)
 
-    for rank in launch(run):
-        assert rank.value[1] == rank.value[0]
+    assert [rank.value for rank in launch(run)] == [{}, {}]
 
 
 @pytest.mark.skipif(TORCH < (1, 11), reason="a FileStore cannot delete")

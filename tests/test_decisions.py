@@ -1,8 +1,10 @@
 """The decisions that need no second rank: plans, predictions, and the meaning of a row of standings."""
 
 import functools
+import itertools
 import operator
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +13,8 @@ from lightning_ddp_patches.control.bits import both_ways, is_unanimous, mask_of,
 from lightning_ddp_patches.control.channel import FAN_OUT, children_of, parent_of
 from lightning_ddp_patches.control.standings import Operation, Outcome, Standing, looks_deadlocked, outcome
 from lightning_ddp_patches.fit.listener import FitListener
+from lightning_ddp_patches.reducer.backward_pass import BackwardPass, Claim
+from lightning_ddp_patches.reducer.graph import Graph
 from lightning_ddp_patches.reducer.parameter_index import Reach
 from lightning_ddp_patches.reducer.prediction import GradientPredictor, Plan, PlanHistory
 from lightning_ddp_patches.reducer.streams import GradientStreams
@@ -139,6 +143,30 @@ def test_hidden_gradients_are_expected_from_a_graph_of_the_same_shape():
 def test_the_plan_that_follows_from_a_vote(signatures, changes, buckets, overlaps):
     plan = StartVote(0b101, merged(map(both_ways, signatures)), 0, 0, 0)._replace(**changes).plan([7])
     assert (list(plan.buckets), plan.expected == [7]) == (buckets, overlaps)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_bucket_leaves_with_the_gradient_that_fills_it_and_those_before_it(seed):
+    dice, left_at, last_at = random.Random(seed), [], []
+    buckets = [type("Bucket", (), {"index": index})() for index in range(3)]
+    bucket_of = {slot: buckets[slot % 3] for slot in range(9)}
+    expected = dice.sample([*range(10), 4], 11)  # one has no bucket, and one comes twice
+    surprise = dice.randrange(9)
+
+    def send(bucket, is_last):
+        left_at.append(len(backward.arrivals))
+
+    backward = BackwardPass(Graph(), Claim.ALWAYS, False, SimpleNamespace(buckets=buckets, bucket_of=bucket_of), send)
+    backward.follow(Plan(range(3), expected, ""))
+    backward.on_last_gradient = lambda: last_at.append(len(backward.arrivals))
+    for slot in [*expected, surprise]:
+        backward.arrivals.append(slot)
+        if len(backward.arrivals) >= backward.next_look:
+            backward.look()
+
+    full_at = [max(n for n, slot in enumerate(expected, 1) if bucket_of.get(slot) is each) for each in buckets]
+    assert left_at == list(itertools.accumulate(full_at, max))
+    assert (last_at, backward.late_buckets()) == ([11, 12], [surprise % 3])
 
 
 def test_packing_waits_for_every_other_stream_that_wrote_a_gradient():

@@ -5,7 +5,7 @@ import time
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness.jobs import Job, Stream, assert_as_replay, rank, run
+from harness.jobs import Job, Stream, assert_as_replay, rank, run, total_metric
 from harness.releases import LIGHTNING
 from torch.utils.data import DataLoader
 
@@ -21,25 +21,6 @@ class Logs(Job):
     def run(self):
         super().run()
         self.notes["metrics"] = {key: round(float(value), 5) for key, value in self.trainer.callback_metrics.items()}
-
-
-def counter():
-    import torchmetrics
-
-    class Count(torchmetrics.Metric):
-        full_state_update = False
-
-        def __init__(self):
-            super().__init__()
-            self.add_state("count", torch.tensor(0.0), "sum")
-
-        def update(self, values):
-            self.count += len(values)
-
-        def compute(self):
-            return self.count
-
-    return Count()
 
 
 def metrics(job, count=2, **settings):
@@ -134,10 +115,10 @@ def test_rank_zero_reads_early_while_the_other_is_slow():
     class Reads(Logs):
         def __init__(self):
             super().__init__()
-            self.count = counter()
+            self.count = total_metric()
 
         def validation_step(self, values, index):
-            self.count(values)
+            self.count(torch.ones_like(values))
             self.log("count", self.count)
 
         def on_validation_epoch_end(self):
@@ -188,10 +169,10 @@ def test_a_metric_that_rank_zero_logs_and_all_ranks_compute():
 
         def __init__(self):
             super().__init__()
-            self.count = counter()
+            self.count = total_metric()
 
         def validation_step(self, values, index):
-            self.count(values)
+            self.count(torch.ones_like(values))
             if rank() == 0:
                 self.log("count", self.count)
 

@@ -6,7 +6,7 @@ import numpy
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness.jobs import SAMPLES, Job, assert_as_replay, features, orders, rank, run
+from harness.jobs import SAMPLES, Job, assert_as_replay, features, orders, rank, run, total_metric
 from harness.ranks import attempt, launch
 from harness.releases import LIGHTNING
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, random_split
@@ -135,27 +135,12 @@ def test_exact_evaluation(job, ranks):
 
 @pytest.mark.skipif(LIGHTNING < (1, 4), reason="its own metrics came before torchmetrics")
 def test_exact_evaluation_with_torchmetrics_and_a_rank_that_has_nothing():
-    import torchmetrics
-
-    class Total(torchmetrics.Metric):
-        full_state_update = False
-
-        def __init__(self):
-            super().__init__()
-            self.add_state("total", torch.tensor(0.0), "sum")
-
-        def update(self, ids):
-            self.total += ids.sum()
-
-        def compute(self):
-            return self.total
-
     class Measured(Job):
         epochs = 2
 
         def __init__(self):
             super().__init__()
-            self.total = Total()
+            self.total = total_metric()
 
         def val_dataloader(self):
             return DataLoader([3, 4])
@@ -168,6 +153,20 @@ def test_exact_evaluation_with_torchmetrics_and_a_rank_that_has_nothing():
             self.notes["total"] = (rank(), float(self.trainer.callback_metrics["total"]))
 
     assert [each["total"] for each in run(Measured, 3, enable="exact_evaluation")] == [(0, 9), (1, 9), (2, 9)]
+
+
+def test_exact_evaluation_makes_no_list_of_batches_that_are_as_good_as_endless():
+    class Endless(Evaluated):
+        def options(self):
+            return {"limit_val_batches": 2, "limit_test_batches": 2}
+
+        def predict_dataloader(self):
+            return DataLoader(SAMPLES)
+
+        def val_dataloader(self):
+            return DataLoader(SAMPLES, batch_sampler=BatchSampler(range(10**10), 2, False))
+
+    assert [each["mean"] for each in run(Endless, enable="exact_evaluation", timeout=20)] == [3.5, 3.5]
 
 
 @pytest.mark.parametrize(

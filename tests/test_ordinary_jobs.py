@@ -5,13 +5,12 @@ ORDINARY_JOBS=first:last picks the seeds, as in `ORDINARY_JOBS=0:500`.
 
 import os
 import re
-import time
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 from harness import ordinary_jobs
-from harness.leftovers import leftovers
+from harness.leftovers import growth_since, leftovers
 from harness.ranks import attempt, errors, launch
 
 FIRST, LAST = map(int, os.environ.get("ORDINARY_JOBS", "0:14").split(":"))
@@ -20,11 +19,7 @@ FIRST, LAST = map(int, os.environ.get("ORDINARY_JOBS", "0:14").split(":"))
 def job(seed, allowed=None):
     result = ordinary_jobs.run(seed)
     dist.barrier()
-    # Loaders and loggers end their threads a moment after the fit.
-    deadline, left = time.monotonic() + 3, leftovers()
-    while allowed and any(left[kind] > allowed[dist.get_rank()][kind] for kind in left) and time.monotonic() < deadline:
-        time.sleep(0.1)
-        left = leftovers()
+    left = growth_since(allowed[dist.get_rank()]) if allowed else leftovers()
     files = {re.sub(r"\d+|tfevents.*", "", str(path)) for path in Path().rglob("*") if not path.name[0].isdigit()}
     return result, files, left
 
@@ -41,4 +36,4 @@ def test_an_ordinary_job(seed):
     for before, after in zip(stock, launch(lambda: job(seed, allowed), skip=skip)):
         assert after.value[:2] == before.value[:2]
         assert not after.said("lightning_ddp_patches")
-        assert not {kind: count for kind, count in after.value[2].items() if count > before.value[2][kind]}
+        assert after.value[2] == {}

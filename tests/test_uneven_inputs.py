@@ -1,5 +1,7 @@
 """Shards of different lengths, against a replay in which a rank without a batch counts as zero."""
 
+from types import SimpleNamespace
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -309,3 +311,79 @@ def test_unequal_loaders_with_equal_optimizer_steps_stay_as_on_stock():
             self.notes["validated"].append(self.trainer.global_step)
 
     assert run(Budget) == run(Budget, mode="off")
+
+
+@pytest.mark.parametrize("base", [Uneven, Manual])
+def test_lbfgs_gets_an_error(base):
+    class Searching(base):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.net.parameters(), 0.05, max_iter=2)
+
+        def on_train_end(self):
+            pass
+
+    def training_step(self, ids, index):
+        (optimizer,) = optimizers_of(self)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = self.loss(ids)
+            manual_backward(self, loss, optimizer)
+            return loss
+
+        self.trainer.optimizers[0].step(closure)
+
+    job = variant(Searching, training_step=training_step) if base is Manual else Searching
+    assert "because this optimizer needs every rank to run the step" in failure(job)
+
+
+def sharded_sgd(job):
+    return torch.distributed.optim.ZeroRedundancyOptimizer(job.net.parameters(), torch.optim.SGD, lr=0.05)
+
+
+@pytest.mark.skipif(TORCH < (1, 10), reason="its sharded optimizer is a prototype")
+def test_a_sharded_optimizer_steps_in_the_loop_and_gets_an_error_in_a_manual_step():
+    import torch.distributed.optim
+
+    plain = variant(Uneven, configure_optimizers=lambda self: torch.optim.SGD(self.net.parameters(), 0.05))
+    sharded = {"configure_optimizers": sharded_sgd, "on_train_end": lambda self: None}
+    assert_as_replay(plain, run(variant(Uneven, **sharded), warns=True))
+    manual = variant(Manual, **sharded, lr_schedulers=lambda self: SimpleNamespace(step=int))
+    assert "because this optimizer needs every rank to run the step" in failure(manual)
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 3), reason="it has no max_time")
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_job_that_ends_by_the_clock(saves):
+    """Without checkpoints stock finishes it, with epochs that drift apart."""
+
+    class Timed(Uneven):
+        kind, epochs = "sized", -1 if LIGHTNING >= (1, 5) else None
+
+        def options(self):
+            return {"max_time": {"hours": 1}, "callbacks": [checkpoints()] if saves else []}
+
+        def on_train_batch_start(self, *_):
+            self.notes["batches"].append(None)
+            if len(self.notes["batches"]) == 9:
+                timer = next(each for each in self.trainer.callbacks if isinstance(each, pl.callbacks.Timer))
+                timer._duration = 0
+
+    notes = run(Timed, warns=True)
+    if saves:
+        assert [len(each["steps"]) for each in notes] == [9, 6]
+        assert_as_replay(Timed, notes)
+    else:
+        assert [{**each, "said": []} for each in notes] == run(Timed, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="it has no dataloader_iter")
+def test_a_step_that_fetches_for_itself_is_left_stock():
+    class Fetching(Uneven):
+        kind, lengths = "sized", (4, 4)
+
+        def training_step(self, dataloader_iter):
+            fetched = next(dataloader_iter)
+            return self.loss(self.note(fetched[0] if isinstance(fetched, tuple) else fetched))
+
+    assert run(Fetching) == run(Fetching, mode="off")

@@ -31,6 +31,12 @@ def identity(trainer: Any) -> int:
     return id(vars(trainer))
 
 
+def hook_call(instance: Any, args: tuple[Any, ...]) -> tuple[Any, Any, tuple[Any, ...]]:
+    """The trainer, the hook's name and its arguments. Lightning's caller of hooks is a method or a function."""
+    call = args if instance is None else (instance, *args)
+    return (call[0], call[1], call[2:]) if len(call) > 1 else (None, None, ())
+
+
 def lineage(value: Any, package: str = "") -> str:
     """The names of a value's classes, or of those among them that `package` defines."""
     return " ".join(base.__name__ for base in type(value).__mro__ if str(base.__module__).startswith(package))

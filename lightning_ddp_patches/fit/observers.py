@@ -11,7 +11,7 @@ from ..control.standings import Operation, StepId
 from ..patching.wrapping import Wraps
 from ..reducer.dynamic_reducer import Averaged
 from ..torch_versions import grad_scaler_class, never_compiled
-from .fit import Fit, identity, running_fits, unwrap_optimizer
+from .fit import Fit, hook_call, identity, running_fits, unwrap_optimizer
 from .listener import FitListener, override
 
 _EVALUATIONS = ("validation", "test", "predict")
@@ -32,10 +32,10 @@ _MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
 def hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Wraps the function with which Lightning calls the callbacks."""
     if running_fits:
-        call = args if instance is None else (instance, *args)
-        fit = running_fits.get(identity(call[0])) if len(call) > 1 and call[1] in _MOMENT_OF_HOOK else None
+        trainer, name, arguments = hook_call(instance, args)
+        fit = running_fits.get(identity(trainer)) if name in _MOMENT_OF_HOOK else None
         if fit:
-            _MOMENT_OF_HOOK[call[1]](fit, call[2:])
+            _MOMENT_OF_HOOK[name](fit, arguments)
     return wrapped(*args, **kwargs)
 
 

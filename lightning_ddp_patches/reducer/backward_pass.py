@@ -41,7 +41,8 @@ class BackwardPass:
         self.postponed: list[int] = []  # and those whose wait for their optimizer's turn
         self.reach: Reach | None = None  # None while the graph has not been walked
         self.plan: Plan | None = None
-        self.arrivals: list[int] = []
+        self.arrivals: list[int] = []  # a slot for each gradient that has come
+        self.next_look = 1  # nothing can be due with fewer arrivals than this, so most gradients cost only an append
         self.sent: list[Bucket] = []
         self.is_retry = False
         self.sits_out = False  # its loss is a placeholder
@@ -50,8 +51,11 @@ class BackwardPass:
         self.own_collectives = 0  # the group's count, had backward issued none
         self.on_last_gradient: Callable[[], None] = _nothing  # and at each that comes after what seemed the last
         self._layout, self._bucket_of, self._send = layout, layout.bucket_of, send
-        self._awaited: dict[Bucket | None, int] = {}  # gradients still to come. None stands for no bucket
-        self._awaited_when_sent: list[int] = []
+        # Numbers of gradients. None stands for no bucket.
+        self._expected: Counter[Bucket | None] = Counter()
+        self._arrived: Counter[Bucket | None] = Counter()
+        self._arrived_when_sent: list[int] = []
+        self._counted = 0  # of the arrivals
         self._expected_count = 0
         self._sends_early = self._has_reentered = False
 
@@ -61,7 +65,7 @@ class BackwardPass:
 
     def follow(self, plan: Plan) -> None:
         self.plan, self._sends_early = plan, plan.expected is not None
-        self._awaited = dict(Counter(map(self._bucket_of.get, plan.expected or ())))
+        self._expected.update(map(self._bucket_of.get, plan.expected or ()))
         self._expected_count = len(plan.expected or ())
 
     def resume(self, suspended: BackwardPass) -> None:
@@ -79,20 +83,13 @@ class BackwardPass:
         if self.plan and self.plan.is_among_collectives:
             self.hold_buckets()
 
-    def register_gradient(self, slot: int) -> None:
-        self.arrivals.append(slot)
-        bucket = self._bucket_of.get(slot)
-        awaited = self._awaited[bucket] = self._awaited.get(bucket, 0) - 1
-        if not awaited and self._sends_early:
-            self._send_buckets(only_full=True)
-        if len(self.arrivals) >= self._expected_count:
+    def look(self) -> None:
+        """When the arrivals have reached `next_look`."""
+        to_come = self._expected_count - len(self.arrivals)
+        awaited = self._send_buckets(only_full=True) if self._sends_early else 0
+        self.next_look = len(self.arrivals) + min(awaited or to_come, to_come)
+        if to_come <= 0:
             self.on_last_gradient()
-
-    def add_unseen_gradients(self, slots: list[int]) -> None:
-        """After backward has ended."""
-        self.arrivals += slots
-        for bucket in map(self._bucket_of.get, slots):
-            self._awaited[bucket] = self._awaited.get(bucket, 0) - 1
 
     def send_rest(self) -> None:
         self._send_buckets(only_full=False)
@@ -101,22 +98,33 @@ class BackwardPass:
         """Those that left before one of their gradients came."""
         if self.is_retry:
             return [bucket.index for bucket in self.sent]
-        sent = zip(self.sent, self._awaited_when_sent)
-        return [bucket.index for bucket, awaited in sent if self._awaited.get(bucket, 0) != awaited]
+        self._count_arrivals()
+        sent = zip(self.sent, self._arrived_when_sent)
+        return [bucket.index for bucket, arrived in sent if self._arrived.get(bucket, 0) != arrived]
 
-    def _send_buckets(self, only_full: bool) -> None:
+    def _count_arrivals(self) -> None:
+        if self._counted < len(self.arrivals):
+            new = self.arrivals[self._counted :]
+            self._counted += len(new)
+            self._arrived.update(map(self._bucket_of.get, new))
+
+    def _send_buckets(self, only_full: bool) -> int:
+        """Returns the number of gradients that the next bucket waits for, or 0 if all have left."""
+        self._count_arrivals()
         planned = self.plan.buckets if self.plan else ()
         for index in planned[len(self.sent) :]:
             bucket = self._layout.buckets[index]
-            awaited = self._awaited.get(bucket, 0)
+            arrived = self._arrived.get(bucket, 0)
+            awaited = self._expected.get(bucket, 0) - arrived
             if only_full and awaited > 0:
-                return
+                return awaited
             self.state = State.COMMITTED
             self._send(bucket, index == planned[-1])
             if only_full and (self._has_reentered or (self.reach and self.reach.functions)):
                 bucket.guard_views()
             self.sent.append(bucket)
-            self._awaited_when_sent.append(awaited)
+            self._arrived_when_sent.append(arrived)
+        return 0
 
 
 def _nothing() -> None:

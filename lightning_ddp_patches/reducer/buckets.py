@@ -12,7 +12,7 @@ from ..torch_versions import copy_each, gradient_dtype
 from .comm_hooks import CommHook, HookBucket
 from .tracing import phase
 
-# Below this many elements a tensor, one call for all of them beats saving a pass over memory.
+# Below this many elements a tensor, fewer calls beat saving a pass over memory. On a GPU they always should.
 _SMALL = 4096
 _gradient_of, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
 
@@ -105,7 +105,7 @@ class Bucket:
         views, gradients = self._views, list(map(_gradient_of, self.parameters))
         if _lacks_one(gradients) or any(map(_is_sparse, gradients)):
             views, gradients = self._dense_gradients()
-        if self._flat.numel() >= _SMALL * len(self._views):
+        if not self._flat.is_cuda and self._flat.numel() >= _SMALL * len(self._views):
             for view, gradient in zip(views, gradients):
                 torch.mul(gradient, scale, out=view)
         else:

@@ -167,8 +167,12 @@ class DynamicReducer:
     def _on_gradient(self, slot: int, _inputs: Any, _outputs: Any) -> None:
         if self._streams:
             self._streams.note(slot)
-        if self._running:
-            self._running.register_gradient(slot)
+        backward = self._running
+        if backward:
+            # In line, as one more call for each parameter shows in a step that is bound by the host.
+            backward.arrivals.append(slot)
+            if len(backward.arrivals) >= backward.next_look:
+                backward.look()
         else:
             self.local.add((slot,))
             self.on_local_gradient(slot)
@@ -218,7 +222,7 @@ class DynamicReducer:
             is_stale = backward.reach.is_stale
         if is_stale or self._planner.may_hide_gradients(backward):
             silent = self.index.with_gradient(self.index.parameters.keys() - backward.arrivals)
-            backward.add_unseen_gradients(self._follow_accumulators(silent))
+            backward.arrivals += self._follow_accumulators(silent)
 
     @property
     def _has_unassigned(self) -> bool:

@@ -59,15 +59,14 @@ class DealtBatches(_StandIn):
         return share_of(len(self._draw), self.rank, self.num_replicas, self._pads)
 
     def __iter__(self) -> Iterator[Any]:
+        return self.deal(self._pads)
+
+    def deal(self, pads: bool) -> Iterator[Any]:
         # A generator, because a loader with workers asks for two iterators and uses the second.
         is_sized = not self._draw.is_endless
         if is_sized:
             self._draw.reset()
-        yield from deal(iter(self._draw) if is_sized else self._draw.stream(), self.rank, self.num_replicas, self._pads)
-
-    def unpadded(self) -> Iterator[Any]:
-        self._draw.reset()
-        return deal(iter(self._draw), self.rank, self.num_replicas, pads=False)
+        yield from deal(iter(self._draw) if is_sized else self._draw.stream(), self.rank, self.num_replicas, pads)
 
 
 class Unpadded(_StandIn):
@@ -82,7 +81,7 @@ class Unpadded(_StandIn):
     def __iter__(self) -> Iterator[Any]:
         sampler = self.sampler
         if isinstance(sampler, DealtBatches):
-            yield from sampler.unpadded()
+            yield from sampler.deal(pads=False)
         elif len(sampler.dataset) < sampler.num_replicas and type(sampler) is DistributedSampler:
             yield from range(sampler.rank, len(sampler.dataset), sampler.num_replicas)  # old torch cannot pad these
         else:

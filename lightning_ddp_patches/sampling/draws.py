@@ -10,7 +10,7 @@ import zlib
 from collections import deque
 from typing import Any, Callable, Iterator, List, Optional
 
-from torch.utils.data import RandomSampler
+from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from ..control.bits import both_ways, is_unanimous, mask_of
 from ..control.coordinator import Coordinator
@@ -175,6 +175,9 @@ def _spare(sampler: Any) -> Any:
     """A copy that can be drawn from, with the same use of random numbers, without changing the original."""
     if iterates_as(sampler, RandomSampler) and getattr(sampler, "generator", None) is None:
         return RandomSampler(range(1))  # it takes one seed, whatever its length
+    if iterates_as(sampler, WeightedRandomSampler) and sampler.replacement and sampler.num_samples > 1:
+        # On the CPU it takes one number a sample, whatever the weights, and finding that among them is the slow part.
+        return sampler if sampler.weights.is_cuda else twin_of(sampler, weights=sampler.weights.new_ones(1))
     if is_torchs_random(sampler) or not hasattr(sampler, "__dict__"):
         return sampler
     inner = {id(each) for each in inner_samplers(sampler)}

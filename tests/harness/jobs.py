@@ -153,3 +153,23 @@ def apart(function):
 def assert_as_replay(job_class, notes):
     assert all(each["weights"] == notes[0]["weights"] for each in notes)
     assert notes[0]["weights"] == pytest.approx(apart(lambda: replay(job_class, notes)), abs=1e-5)
+
+
+def total_metric():
+    """Sums what it is given."""
+    import torchmetrics
+
+    class Total(torchmetrics.Metric):
+        full_state_update = False
+
+        def __init__(self):
+            super().__init__()
+            self.add_state("total", torch.tensor(0.0), "sum")
+
+        def update(self, values):
+            self.total += values.sum()
+
+        def compute(self):
+            return self.total
+
+    return Total()

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from typing import Any
+import functools
+from typing import Any, Callable, Optional
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
@@ -26,6 +27,8 @@ from ..patch import Patch
 
 _NAMES_OF_RANK = ("rank", "global_rank", "process_index", "shard_id")
 _NAMES_OF_SIZE = ("num_replicas", "world_size", "num_processes", "num_shards")
+
+_ShardsItself = Callable[[], Optional[bool]]
 
 
 class Samplers(Patch):
@@ -51,21 +54,22 @@ def _shard(request: LoaderRequest, loader: Any) -> Any:
         return request.stock(loader)
     has_own_batches = loaders.has_own_batches(loader)
     order = loaders.order_of(loader)
+    # Only when it is needed, and then once, because it may try the sampler out.
+    shards_itself = functools.lru_cache(maxsize=None)(lambda: _shards_itself(request, loader))
     # Lightning puts its own sampler into a batch sampler of another class, and that is right if the old one was plain.
     can_inject = request.is_predicting or type(loader.batch_sampler) is not BatchSampler
     is_replaceable = loaders.is_plain(order, loader.dataset) or type(order) is DistributedSampler
     if has_own_batches and can_inject and is_replaceable:
-        return _by_lightning(request, loader)
-    shards_itself = _shards_itself(request, loader)
-    if shards_itself:
+        return _by_lightning(request, loader, shards_itself)
+    if shards_itself():
         return request.unsharded(loader)
-    if shards_itself is None and has_own_batches and can_inject:
+    if shards_itself() is None and has_own_batches and can_inject:
         with contextlib.suppress(Exception):  # where Lightning can build it, that may be right
             return request.stock(loader)
-    return _by_dealing_batches(request, loader) if has_own_batches else _by_lightning(request, loader)
+    return (_by_dealing_batches if has_own_batches else _by_lightning)(request, loader, shards_itself)
 
 
-def _by_lightning(request: LoaderRequest, loader: Any) -> Any:
+def _by_lightning(request: LoaderRequest, loader: Any, shards_itself: _ShardsItself) -> Any:
     source, made = loader.sampler, []
     is_plain = loaders.is_plain(source, loader.dataset)
 
@@ -84,7 +88,7 @@ def _by_lightning(request: LoaderRequest, loader: Any) -> Any:
     except Exception:  # it cannot build this loader, or its batch sampler, a second time
         if loaders.keeps_an_iterator(loader):
             raise
-        return _by_dealing_batches(request, loader)
+        return _by_dealing_batches(request, loader, shards_itself)
     finally:
         wraps.undo()
     if not made:
@@ -95,8 +99,8 @@ def _by_lightning(request: LoaderRequest, loader: Any) -> Any:
     is_unsharded = is_doubtful and loaders.length_of(result) == loaders.length_of(loader) != 1
     was_dropped = loaders.has_own_batches(loader) and result.batch_sampler is None
     is_whole = is_unsharded and loaders.iterates_as(loader, DataLoader) and len(made[-1]) > _largest_batch(loader)
-    if was_dropped or (is_whole and _shards_itself(request, loader) is False):
-        return _by_dealing_batches(request, loader)
+    if was_dropped or (is_whole and shards_itself() is False):
+        return _by_dealing_batches(request, loader, shards_itself)
     return result
 
 
@@ -116,8 +120,8 @@ def _sharing_one_draw(stock: Any, source: Any, dataset: Any, request: LoaderRequ
     return stock
 
 
-def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
-    if _shards_itself(request, loader):
+def _by_dealing_batches(request: LoaderRequest, loader: Any, shards_itself: _ShardsItself) -> Any:
+    if shards_itself():
         return request.unsharded(loader)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     draw = Draw(getattr(loader, name), loader.dataset, talking_coordinator, request.is_training, stock_draws=False)

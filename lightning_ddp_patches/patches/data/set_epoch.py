@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from ...fit.fit import Fit
+from ...fit.fit import Fit, hook_call
 from ...fit.listener import override
 from ...fit.loader_requests import LoaderRequest, on_each_loader
 from ...fit.seams import Seams, fit_targets
@@ -70,8 +70,9 @@ class SetEpoch(Patch):
         return wrapped(*args, **kwargs)
 
     def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, call = wrapped(*args, **kwargs), args if instance is None else (instance, *args)
-        if len(call) > 1 and call[1] == "on_train_epoch_start" and self.fit.is_mine(call[0]):
+        result = wrapped(*args, **kwargs)
+        trainer, name, _ = hook_call(instance, args)
+        if name == "on_train_epoch_start" and self.fit.is_mine(trainer):
             self._tell_the_rest()
         return result
 

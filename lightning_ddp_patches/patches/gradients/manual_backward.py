@@ -7,10 +7,10 @@ a bare `loss.backward()` before its optimizer steps.
 
 from __future__ import annotations
 
-import enum
 import math
 import zlib
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from ...control.bits import both_ways, is_unanimous, mask_of, members_of
@@ -35,11 +35,11 @@ _TRIES_ALONE = 2
 _SECONDS_TO_FOLLOW = {False: 3.0, True: 60.0}
 
 
-class _Seen(enum.Flag):
-    NOTHING = 0
-    MANUAL_IN_THIS_BATCH = enum.auto()
-    MANUAL_SINCE_LAST_STEP = enum.auto()  # of any optimizer
-    LAST_WAS_LOCAL = enum.auto()  # manual or bare, under `no_sync`
+@dataclass
+class _Seen:
+    manual_in_this_batch: bool = False
+    manual_since_last_step: bool = False  # of any optimizer
+    last_was_local: bool = False  # manual or bare, under `no_sync`
 
 
 class ManualBackward(Patch):
@@ -49,7 +49,7 @@ class ManualBackward(Patch):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._seen = _Seen.NOTHING
+        self._seen = _Seen()
         self._has_averaged_bare = False
         self._forget_reducer()
 
@@ -78,12 +78,11 @@ class ManualBackward(Patch):
 
     @override
     def on_training_step(self) -> None:
-        self._seen &= ~_Seen.MANUAL_IN_THIS_BATCH
+        self._seen.manual_in_this_batch = False
 
     @override
     def on_backward_start(self, is_local: bool) -> None:
-        self._seen = _Seen.MANUAL_IN_THIS_BATCH | _Seen.MANUAL_SINCE_LAST_STEP
-        self._seen |= _Seen.LAST_WAS_LOCAL if is_local else _Seen.NOTHING
+        self._seen = _Seen(manual_in_this_batch=True, manual_since_last_step=True, last_was_local=is_local)
 
     @override
     def on_empty_backward(self) -> None:
@@ -93,12 +92,10 @@ class ManualBackward(Patch):
 
     @override
     def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
-        self._seen = self._seen | _Seen.LAST_WAS_LOCAL if is_local else self._seen & ~_Seen.LAST_WAS_LOCAL
+        self._seen.last_was_local = is_local
         if self.fit.driver and not is_local:
             # In a step without `manual_backward`, this is the backward that ends an accumulation.
-            self._bare |= mask_of(
-                slots if _Seen.MANUAL_SINCE_LAST_STEP in self._seen else self.fit.driver.reducer.local.slots()
-            )
+            self._bare |= mask_of(slots if self._seen.manual_since_last_step else self.fit.driver.reducer.local.slots())
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
@@ -124,7 +121,7 @@ class ManualBackward(Patch):
 
     @override
     def on_optimizer_stepped(self, optimizer: Any) -> None:
-        self._seen &= ~_Seen.MANUAL_SINCE_LAST_STEP
+        self._seen.manual_since_last_step = False
         if self.fit.driver:
             self._fresh &= ~mask_of(self.fit.driver.reducer.index.slots(parameters_of(optimizer)))
 
@@ -150,9 +147,9 @@ class ManualBackward(Patch):
         bare = self._bare_slots(reducer, slots, closure_to_come)
         is_postponed = reducer.local.is_postponed(mask_of(slots)) and not closure_to_come
         has_applicants = bool(outsiders) and not reducer.admission.applicants().keys().isdisjoint(outsiders)
-        is_due = is_postponed or (has_applicants and _Seen.LAST_WAS_LOCAL not in self._seen)
+        is_due = is_postponed or (has_applicants and not self._seen.last_was_local)
         # A rank with nothing to average must still vote, unless all ranks know that Lightning ran the backward.
-        if not (bare or is_due or _Seen.MANUAL_SINCE_LAST_STEP not in self._seen):
+        if not (bare or is_due or not self._seen.manual_since_last_step):
             return
         subject = min(slots) if slots else zlib.crc32(min(outsiders).encode())
         result = self._ask_about_step(reducer, subject, bare, is_due)
@@ -173,7 +170,7 @@ class ManualBackward(Patch):
         # Users average by hand too. Once the ranks' gradients have differed, there is no need to look again.
         sums = [] if self._has_averaged_bare else [checksum(reducer.index.parameters[slot].grad) for slot in bare]
         # Where `manual_backward` has just had the ranks together, one that does not follow soon is not merely slow.
-        were_together = _Seen.MANUAL_IN_THIS_BATCH in self._seen and _Seen.LAST_WAS_LOCAL not in self._seen
+        were_together = self._seen.manual_in_this_batch and not self._seen.last_was_local
         was_answered = self._unanswered.get(question) == 0
         result, *_ = reducer.coordinator.ask(
             Operation.OPTIMIZER_STEP,
@@ -187,7 +184,7 @@ class ManualBackward(Patch):
 
     def _bare_slots(self, reducer: DynamicReducer, slots: list[int], closure_to_come: bool) -> list[int]:
         mask = mask_of(slots)
-        has_run = self._seen & (_Seen.MANUAL_IN_THIS_BATCH | _Seen.MANUAL_SINCE_LAST_STEP)
+        has_run = self._seen.manual_in_this_batch or self._seen.manual_since_last_step
         if not has_run and not closure_to_come and not mask & (self._fresh | mask_of(reducer.local.slots())):
             # Assigned by hand, say from `torch.autograd.grad`.
             return reducer.index.with_gradient(slots) if self.fit.wrapper.require_backward_grad_sync else []

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from ...control.standings import Operation
-from ...fit.fit import Fit
+from ...fit.fit import Fit, hook_call
 from ...fit.listener import override
 from ...fit.seams import Seams, fit_targets
 from ...patching.targets import Target
@@ -91,9 +91,9 @@ class StopTogether(Patch):
 
     def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         response = wrapped(*args, **kwargs)
-        call = args if instance is None else (instance, *args)
-        is_batch_start = len(call) > 1 and call[1] == "on_train_batch_start"
-        if not (is_batch_start or (len(call) > 1 and call[1] in _HOOKS)) or not self.fit.is_mine(call[0]):
+        trainer, name, _ = hook_call(instance, args)
+        is_batch_start = name == "on_train_batch_start"
+        if not (is_batch_start or name in _HOOKS) or not self.fit.is_mine(trainer):
             return response
         self.fit.coordinator.advance()
         if not self.fit.trainer.should_stop:  # Lightning takes it back while `min_epochs` is not met

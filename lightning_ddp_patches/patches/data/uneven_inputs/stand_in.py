@@ -8,7 +8,7 @@ import torch
 
 from ....control.bits import mask_of, members_of
 from ....control.standings import Operation, Row, Standing
-from ....fit.fit import Fit, lineage
+from ....fit.fit import Fit, hook_call, lineage
 from ....patching.messages import PREFIX
 from ....patching.wrapping import Wraps
 from ....reducer.dynamic_reducer import DynamicReducer
@@ -57,8 +57,9 @@ class StandIn:
 
     def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Hooks that read the step's outputs get those of the last real one."""
-        call, at = (args, 2) if instance is None else ((instance, *args), 1)
-        if len(call) > 2 and call[1] == "on_train_batch_end" and self._fit.is_mine(call[0]):
+        trainer, name, arguments = hook_call(instance, args)
+        if name == "on_train_batch_end" and arguments and self._fit.is_mine(trainer):
+            at = len(args) - len(arguments)
             if self.is_idle and self._last_outputs:
                 args = (*args[:at], *self._last_outputs, *args[at + 1 :])
             self._last_outputs = [args[at]]

@@ -6,6 +6,8 @@ import math
 
 from ....fit.fit import Fit, is_a
 
+_DEFAULT_EPOCHS = 1000  # early releases set these under `max_time` too
+
 
 def stock_finishes(fit: Fit, batches_an_epoch: float) -> bool:
     """For a rank with so many batches. Such a job keeps stock's result."""
@@ -21,7 +23,7 @@ def stock_finishes(fit: Fit, batches_an_epoch: float) -> bool:
     )
     steps_left = steps_an_epoch * (max_epochs - trainer.current_epoch) if batches_an_epoch else 0
     ends_by_count = max_steps != math.inf and steps_an_epoch * trainer.current_epoch + steps_left >= max_steps
-    return (ends_by_count or (has_timer and max_epochs == math.inf)) and not _needs_epochs_to_end_together(fit)
+    return (ends_by_count or (has_timer and max_epochs >= _DEFAULT_EPOCHS)) and not _needs_epochs_to_end_together(fit)
 
 
 def _needs_epochs_to_end_together(fit: Fit) -> bool:
