@@ -1,5 +1,8 @@
 """Each patch for data, metrics and decisions on this stack: its fault when it is off, the right values when on."""
 
+import time
+from pathlib import Path
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -153,6 +156,25 @@ def test_monitored_values(results):
     assert [each["ends at"] for each in run(Plateau, warns=True, skip="monitored_values")] == [(1, 0.05), (4, 0.025)]
     assert [each["ends at"] for each in run(Plateau)] == [(3, 0.05)] * 2
     results["monitored_values"] = "repairs"
+
+
+class Slow(pl.callbacks.ModelCheckpoint):
+    def format_checkpoint_name(self, *args, **kwargs):
+        time.sleep(0.5 * rank())
+        return super().format_checkpoint_name(*args, **kwargs)
+
+
+@pytest.mark.skipif(LIGHTNING >= (1, 2), reason="only rank 0 looks whether a name is taken")
+def test_a_slow_rank_names_the_checkpoint_that_rank_zero_wrote():
+    class Saves(Job):
+        def run(self):
+            best = Slow(filepath="saved/best")
+            self.make_trainer(checkpoint_callback=best).fit(self)
+            self.notes["best"] = Path(best.best_model_path).name
+
+    stock = "best.ckpt" if hasattr(Slow, "file_exists") else "best-v0.ckpt"
+    assert [each["best"] for each in run(Saves, mode="off")] == ["best.ckpt", stock]
+    assert [each["best"] for each in run(Saves)] == ["best.ckpt"] * 2
 
 
 def test_stop_together(results):

@@ -15,7 +15,7 @@ import torch
 from ...control.standings import Operation
 from ...control.tallies import Tally
 from ...fit.decisions import Decisions
-from ...fit.fit import Fit
+from ...fit.fit import Fit, is_a
 from ...fit.listener import override
 from ...fit.logbook import Entry, LogBook, as_number, tally_of
 from ...fit.seams import Seams, fit_targets
@@ -25,6 +25,7 @@ from ...patching.wrapping import Wraps
 from ..patch import Patch
 
 _ABSENT = object()
+_FREE_NAME = "_get_metric_interpolated_filepath_name"
 
 
 class MonitoredValues(Patch):
@@ -48,6 +49,18 @@ class MonitoredValues(Patch):
     def on_fit_start(self) -> None:
         if Decisions(self.fit, self._showing_one_value, self._for_scheduler).watch():
             self._book.open()
+        for callback in self.fit.trainer.callbacks:
+            # With `file_exists`, Lightning broadcasts rank 0's answer.
+            looks_for_itself = hasattr(callback, _FREE_NAME) and not hasattr(callback, "file_exists")
+            if looks_for_itself and is_a(callback, "ModelCheckpoint", self.fit.package):
+                self.fit.wraps.wrap_method(callback, _FREE_NAME, self._free_name)
+
+    def _free_name(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Rank 0 must not write the file before all have looked, or a slow rank finds the name taken."""
+        name = wrapped(*args, **kwargs)
+        if self.fit.can_talk and self.fit.in_lockstep:
+            self.fit.coordinator.ask(Operation.MONITOR, patience=self.fit.patience)
+        return name
 
     @contextlib.contextmanager
     def _showing_one_value(self, who: str, keys: list[str], copies: list[dict[str, Any]]) -> Iterator[None]:
