@@ -24,7 +24,9 @@ from lightning_ddp_patches.reducer.checksum import checksum
 
 
 def spread(ratios):
-    low, middle, high = numpy.percentile(ratios, [25, 50, 75])
+    """The median, and its 95% interval from the order statistics."""
+    margin = min(50, 98 / len(ratios) ** 0.5)
+    low, middle, high = numpy.percentile(ratios, [50 - margin, 50, 50 + margin])
     return f"{middle:.3f} ({low:.2f} to {high:.2f})"
 
 
@@ -97,7 +99,7 @@ def main():
     torch.set_num_threads(1)
 
     print(f"Lightning {pytorch_lightning.__version__}, torch {torch.__version__}, {options.ranks} ranks\n")
-    print("| Work | Against | Time ratio (quartiles) | ms a step | Bytes ratio (ours) | Peak memory | Same bits |")
+    print("| Work | Against | Time ratio (95% interval) | ms a step | Bytes ratio (ours) | Peak memory | Same bits |")
     print("| --- " * 7 + "|")
     seconds = {name: compare(name, options) for name in options.only if name in WORKS}
     models = {"transformer": lambda: Transformer(None), "tiny-1000": lambda: Tiny(None, 1000), "gan": lambda: Gan(None)}

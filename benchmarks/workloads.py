@@ -140,6 +140,7 @@ def tiny(parameters, steps_per_block):
 _checkpointed = partial(Transformer, around_layer=checkpoint)
 _narrow_resnet = partial(Narrow, make_layer=Residual, depth=18, shape=(2, 4, 2, 2))
 _narrow_bert = partial(Narrow, make_layer=lambda: nn.TransformerEncoderLayer(8, 2, 8), depth=12, shape=(4, 2, 8))
+_static = lightning(partial(Transformer, batch=4), static_graph=True)
 _tolerant_gan = lightning(Gan, find_unused_parameters=True)
 
 WORKS = {
@@ -147,6 +148,7 @@ WORKS = {
     "small-batch": against_strict_stock(partial(Transformer, batch=4)),
     "accumulation": against_strict_stock(Transformer, accumulate=2),
     "function": against_strict_stock(partial(Transformer, around_layer=lambda layer, x: layer(Identity.apply(x)))),
+    "static-graph": Work(1, _static, {"stock, static_graph=True": _static}),
     "host-resnet": against_strict_stock(_narrow_resnet, steps_per_block=8),
     "host-bert": against_strict_stock(_narrow_bert, steps_per_block=8),
     "tiny-1000": tiny(1000, 6),
