@@ -26,9 +26,16 @@ class Curriculum:
         return SAMPLES
 
 
+class Shuffle(Curriculum):
+    def __iter__(self):
+        return iter(torch.randperm(SAMPLES).tolist())
+
+
 SAMPLERS = {
     "shuffle=True": lambda: data.RandomSampler(range(SAMPLES)),
     "weighted": lambda: data.WeightedRandomSampler(torch.ones(SAMPLES), SAMPLES),
+    "subset": lambda: data.SubsetRandomSampler(range(SAMPLES)),
+    "the user's own shuffle": Shuffle,
     "a fixed order": Curriculum,
 }
 

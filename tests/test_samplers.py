@@ -87,7 +87,7 @@ def test_ranks_with_different_seeds_share_a_new_draw_each_epoch(name):
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 7), reason="stock refuses these samplers")
-@pytest.mark.parametrize("name", ["weighted", "with replacement", "own generator", "numpy", "in place"])
+@pytest.mark.parametrize("name", ["weighted", "with replacement", "subset", "own generator", "numpy", "in place"])
 def test_the_random_states_end_as_on_stock(name):
     samplers = {**PERMUTATIONS, "with replacement": lambda: data.WeightedRandomSampler(range(1, 17), 12)}
     job = job_of(loader_of(samplers[name]), epochs=2)

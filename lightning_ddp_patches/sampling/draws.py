@@ -10,7 +10,8 @@ import zlib
 from collections import deque
 from typing import Any, Callable, Iterator, List, Optional
 
-from torch.utils.data import RandomSampler, WeightedRandomSampler
+import torch
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ..control.bits import both_ways, is_unanimous, mask_of
 from ..control.coordinator import Coordinator
@@ -64,15 +65,15 @@ class Draw(List[Any]):
             _agree_on_states(coordinator, own, (self._dataset_size, len(self)), self._subject) if coordinator else None
         )
         shared = dict((self._states_for_lone_draw(coordinator) if agreed is None else agreed) or own)
-        start, spare = dict(shared), _spare(self._sampler) if shared != own and self._stock_draws else None
+        start, second_draw = dict(shared), _second_draw(self._sampler) if shared != own and self._stock_draws else None
         with streams.swapped(shared):
             self.extend(self._sampler)
         used = [name for name in own if shared[name] != start.get(name, own[name])]
         were_alike = all(start.get(name) == own[name] for name in used)
         if were_alike:
             streams.set({name: shared[name] for name in used})
-        elif spare is not None:
-            deque(spare, maxlen=0)  # so that this rank's streams end where stock leaves them
+        elif second_draw:
+            second_draw()  # so that this rank's streams end where stock leaves them
         if coordinator and agreed:
             is_shared_needed = self._verify(coordinator, were_alike, is_random=bool(used))
             self._met_at, self._before, self._after = coordinator.step, start, shared if is_shared_needed else {}
@@ -171,30 +172,31 @@ def _are_disjoint(coordinator: Coordinator, items: list[Any]) -> bool:
     return total > 0 and repeats <= (coordinator.size - 1) * largest and 4 * repeats < total
 
 
+def _second_draw(sampler: Any) -> Callable[[], object]:
+    """Uses up the random numbers that a draw would, as cheaply as we know how. Make it before the real draw."""
+    generator = getattr(sampler, "generator", None)
+    if iterates_as(sampler, SubsetRandomSampler):
+        return lambda: torch.randperm(len(sampler.indices), generator=generator)
+    if iterates_as(sampler, RandomSampler) and generator is None:
+        sampler = RandomSampler(range(1))  # it takes one seed, whatever its length
+    elif iterates_as(sampler, WeightedRandomSampler) and sampler.replacement and sampler.num_samples > 1:
+        # On the CPU it takes one number a sample, whatever the weights, and finding that among them is the slow part.
+        sampler = sampler if sampler.weights.is_cuda else twin_of(sampler, weights=sampler.weights.new_ones(1))
+    spare = _spare(sampler)
+    return lambda: deque(spare, maxlen=0)
+
+
 def _spare(sampler: Any) -> Any:
     """A copy that can be drawn from, with the same use of random numbers, without changing the original."""
-    if iterates_as(sampler, RandomSampler) and getattr(sampler, "generator", None) is None:
-        return RandomSampler(range(1))  # it takes one seed, whatever its length
-    if iterates_as(sampler, WeightedRandomSampler) and sampler.replacement and sampler.num_samples > 1:
-        # On the CPU it takes one number a sample, whatever the weights, and finding that among them is the slow part.
-        return sampler if sampler.weights.is_cuda else twin_of(sampler, weights=sampler.weights.new_ones(1))
     if is_torchs_random(sampler) or not hasattr(sampler, "__dict__"):
         return sampler
     inner = {id(each) for each in inner_samplers(sampler)}
     changes = {
-        name: _spare_inner(value)
-        if id(value) in inner
-        else copy.deepcopy(value)
-        if _is_vector(value)
-        else copy.copy(value)
+        name: _spare(value) if id(value) in inner else copy.deepcopy(value) if _is_vector(value) else copy.copy(value)
         for name, value in vars(sampler).items()
         if id(value) in inner or type(value) in (list, dict, set, deque) or _is_vector(value)
     }
     return twin_of(sampler, **changes)
-
-
-def _spare_inner(sampler: Any) -> Any:
-    return sampler if is_torchs_random(sampler) else _spare(sampler)
 
 
 def _is_vector(value: Any) -> bool:
