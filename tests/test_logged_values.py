@@ -23,12 +23,18 @@ class Logs(Job):
         self.notes["metrics"] = {key: round(float(value), 5) for key, value in self.trainer.callback_metrics.items()}
 
 
+class Odd(Logs):
+    """Five samples, a count that Lightning floors from 2.0.7 when it averages it over two ranks."""
+
+    values = ([0.0, 1.0, 2.0, 3.0], [10.0])
+
+
 def metrics(job, count=2, **settings):
     return [each["metrics"] for each in run(job, count, **settings)]
 
 
 def test_each_reduction_with_uneven_batches():
-    class Reduces(Logs):
+    class Reduces(Odd):
         def validation_step(self, values, index):
             self.log("mean", values.mean(), sync_dist=True)
             self.log("max", values.max(), sync_dist=True, reduce_fx=torch.max)
@@ -37,7 +43,7 @@ def test_each_reduction_with_uneven_batches():
                 over_ranks = {"sync_dist_op": "sum"} if LIGHTNING < (1, 4) else {}
                 self.log("sum", values.sum(), sync_dist=True, reduce_fx=torch.sum, **over_ranks)
 
-    right = {"mean": 3.25, "max": 10, "min": 0, **({} if LIGHTNING[:2] == (1, 4) else {"sum": 13})}
+    right = {"mean": 3.2, "max": 10, "min": 0, **({} if LIGHTNING[:2] == (1, 4) else {"sum": 16})}
     assert metrics(Reduces) == [right] * 2
 
 
@@ -147,7 +153,7 @@ def test_a_step_value_that_one_rank_logs_gets_a_warning_with_its_key():
 
 
 def test_in_a_test_run():
-    class Tested(Logs):
+    class Tested(Odd):
         def test_step(self, values, index):
             self.log("mean", values.mean(), sync_dist=True)
 
@@ -159,7 +165,9 @@ def test_in_a_test_run():
             trainer.test(self, verbose=False)
             self.notes["metrics"] = float(trainer.callback_metrics["mean"])
 
-    assert metrics(Tested) == [3.25] * 2
+    assert metrics(Tested) == [pytest.approx(3.2)] * 2
+    if LIGHTNING >= (2, 0, 7):
+        assert metrics(Tested, skip="logged_values") == [4, 4]
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 4), reason="its own metrics came before torchmetrics")
