@@ -45,6 +45,25 @@ def test_set_after_patch_ddp_and_kept_when_torchs_reducer_returns():
     assert_as_on_stock(gradients)
 
 
+@pytest.mark.skipif(TORCH < (1, 9), reason="it has no static graph")
+def test_set_in_the_middle_of_training_which_stock_refuses():
+    def gradients(is_distributed):
+        torch.manual_seed(0)
+        model = block()
+        wrapper = patch_ddp(DistributedDataParallel(model)) if is_distributed else model
+        for step in range(4):
+            if step == 2 and is_distributed:
+                wrapper._set_static_graph()
+            wrapper(batch(step)).sum().backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters()])
+
+    first, second = (rank.value for rank in launch(lambda: gradients(False)))
+    assert not torch.allclose(first, second)
+    for rank in launch(lambda: gradients(True)):
+        assert torch.allclose(rank.value, (first + second) / 2, atol=1e-5)
+    assert "before training loop starts" in attempt(lambda: gradients(True), mode="off")[0].error
+
+
 def test_two_forwards_before_a_backward_with_the_buffers_still_broadcast():
     def gradient(is_distributed):
         torch.manual_seed(0)
