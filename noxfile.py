@@ -43,38 +43,43 @@ def folder_of(name):
     return ROOT / ".nox" / f"stack-{EDGES.get(name, name)}"
 
 
-def in_stack(session, name, *arguments):
+def in_stack(session, name, *arguments, with_kept_apart=True):
     """Run Python in a stack's environment, with a fresh wheel of this checkout installed."""
     stack, folder = STACKS[EDGES.get(name, name)], folder_of(name)
-    python, built_from = str(folder / "bin" / "python"), folder / "stack.txt"
+    python, built_from, apart = str(folder / "bin" / "python"), folder / "stack.txt", str(folder / "kept-apart")
     run = functools.partial(session.run, external=True, env={"PYTHONPATH": None})
     install = ["uv", "pip", "install", "--quiet", "--python", python]
     if not built_from.exists() or built_from.read_text() != repr(stack):
         run("uv", "venv", "--quiet", "--clear", "--python", interpreter(stack.python), str(folder))
-        pins = [*stack.pins.split(), *stack.examples.split(), "pytest", "pytest-xdist"]
+        pins = [*stack.pins.split(), *stack.examples.split(), *stack.kept_apart.split(), "pytest", "pytest-xdist"]
         if stack.installer == "pip":
             run(*install, "pip")
             run(python, "-m", "pip", "install", "--quiet", "--no-compile", *pins)
         else:
             run(*install, *pins)
+        if stack.kept_apart:  # its dependencies stay, as resolved with the stack's pins
+            run("uv", "pip", "uninstall", "--quiet", "--python", python, stack.kept_apart.partition("==")[0])
+            run(*install, "--no-deps", "--target", apart, stack.kept_apart)
         built_from.write_text(repr(stack))
     run(*install, "--reinstall-package", "lightning-ddp-patches", wheel(session))
     overlay = str(folder / f"lightning-{name}") if name in EDGES else None
     if overlay:
         run(*install, "--no-deps", "--target", overlay, f"pytorch-lightning=={name}")
+    path = os.pathsep.join(filter(None, [overlay, with_kept_apart and stack.kept_apart and apart]))
     # Without this, every process that a test starts would compile torch again.
-    environment = {"PYTHONPATH": overlay, "PYTHONDONTWRITEBYTECODE": None}
+    environment = {"PYTHONPATH": path or None, "PYTHONDONTWRITEBYTECODE": None}
     session.run(python, *arguments, external=True, env=environment)
 
 
 def pytest_in(session, name, *arguments):
     # The script, not `-m pytest`, which would import the checkout in place of the wheel.
-    in_stack(session, name, str(folder_of(name) / "bin" / "pytest"), *arguments, *session.posargs)
+    pytest = str(folder_of(name) / "bin" / "pytest")
+    in_stack(session, name, pytest, *arguments, *session.posargs, with_kept_apart=False)
 
 
 def lane_of(name):
     """CI runs two halves of the matrix side by side. They share no environment."""
-    return "new" if EDGES.get(name, name) in ("2.0", "2.3", "2.6") else "old"
+    return "new" if EDGES.get(name, name) in ("1.8", "1.9", "2.0", "2.3", "2.6") else "old"
 
 
 def on_stacks(names):

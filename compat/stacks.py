@@ -7,6 +7,9 @@ class Stack(NamedTuple):
     python: str
     pins: str
     examples: str = ""  # what examples/ needs. Without it the examples do not run on this stack
+    # The one of them that is kept in a folder of its own, off the tests' path. torchmetrics imports transformers
+    # wherever it finds it, which doubles the time that each process of a test takes to start.
+    kept_apart: str = ""
     # pip reads the machine's own configuration, which may offer a CPU build of torch. uv is faster,
     # and accepts the metadata of Lightning 1.5 and 1.6, which current pip rejects.
     installer: str = "uv"
@@ -25,7 +28,8 @@ STACKS = {
     "1.6": Stack(
         "3.8",
         f"pytorch-lightning==1.6.4 torch==1.11.0 torchmetrics==0.9.3 numpy<1.24 fairscale==0.4.6 {_OLD}",
-        examples="scikit-learn==1.3.2 pillow transformers==4.20.1",
+        examples="scikit-learn==1.3.2 pillow",
+        kept_apart="transformers==4.20.1",
     ),
     "1.7": Stack("3.8", f"pytorch-lightning==1.7.7 torch==1.12.1 torchmetrics==0.9.3 numpy<1.24 {_OLD}"),
     "1.8": Stack("3.8", f"pytorch-lightning==1.8.6 torch==1.12.1 torchmetrics==0.11.4 numpy<1.24 {_OLD}"),
@@ -35,7 +39,8 @@ STACKS = {
     "2.6": Stack(
         "3.11",
         "pytorch-lightning==2.6.6 lightning==2.6.6 torch==2.13.0 numpy",
-        examples="scikit-learn pillow transformers==4.57.6",
+        examples="scikit-learn pillow",
+        kept_apart="transformers==4.57.6",
         installer="pip",
     ),
 }

@@ -1,6 +1,7 @@
 """Each example fails on stock, and learns with identical ranks when the package is on."""
 
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from harness.program import mismatch
 from harness.ranks import run_python
 from harness.releases import LIGHTNING
 
-pytest.importorskip("transformers", reason="this stack does not run the examples")
+pytest.importorskip("sklearn", reason="this stack does not run the examples")
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # Each process takes seconds to import the newest stack, and other tests cover these faults there.
 on_the_demos_stack = pytest.mark.skipif(LIGHTNING >= (2, 0), reason="it runs on 1.6")
@@ -54,7 +55,8 @@ def test_the_gan_on_one_node_and_on_two(tmp_path):
     assert not mismatch(one_node, identical_weights(tmp_path), exact=True)
 
 
-def test_the_longformer(tmp_path):
+def test_the_longformer(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "kept-apart")))  # where noxfile.py puts transformers
     assert "Expected to mark a variable ready only once" in stock_error(tmp_path, "longformer.py")
     trained(tmp_path, "longformer.py")
 
