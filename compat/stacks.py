@@ -8,7 +8,7 @@ class Stack(NamedTuple):
     pins: str
     examples: str = ""  # what examples/ needs. Without it the examples do not run on this stack
     # The one of them that is kept in a folder of its own, off the tests' path. torchmetrics imports transformers
-    # wherever it finds it, which doubles the time that each process of a test takes to start.
+    # wherever it finds it, which slows the start of each process of a test.
     kept_apart: str = ""
     # pip reads the machine's own configuration, which may offer a CPU build of torch. uv is faster,
     # and accepts the metadata of Lightning 1.5 and 1.6, which current pip rejects.
