@@ -28,6 +28,8 @@ def torch_in(releases: Releases) -> bool:
 # Here stock DDP leaves a local gradient alone until a synchronising backward reaches its parameter.
 STOCK_POSTPONES_LOCAL_GRADIENTS = torch_in(Releases("1.9", "2.4"))
 CAN_VIEW_AS_INTEGERS = torch_in(Releases("1.8"))
+# Their tensors are traced and hold no values that could be read in passing.
+TRACING_DEVICES = ("meta", "lazy", "xla")
 # How many of `_DDPSink.apply`'s arguments come before the outputs. The first leads to the reducer.
 SINK_LEADING_ARGUMENTS = 2 if torch_in(Releases("1.10", "2.1")) else 1
 # The names that `GradBucket`'s methods had in torch 1.7 to 1.9.
@@ -64,7 +66,13 @@ def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 
 def is_capturing_cuda_graph() -> bool:
-    return hasattr(torch.cuda, "is_current_stream_capturing") and bool(torch.cuda.is_current_stream_capturing())
+    can_tell = torch.cuda.is_initialized() and hasattr(torch.cuda, "is_current_stream_capturing")
+    return can_tell and bool(torch.cuda.is_current_stream_capturing())
+
+
+def of_accelerator(device: torch.device, name: str) -> Any:
+    """`torch.cuda.Event`, say, for any kind of device. None on the CPU, and where the device has no such thing."""
+    return None if device.type == "cpu" else getattr(getattr(torch, device.type, None), name, None)
 
 
 def grad_scaler_class() -> Any:

@@ -105,7 +105,7 @@ class Bucket:
         views, gradients = self._views, list(map(_gradient_of, self.parameters))
         if _lacks_one(gradients) or any(map(_is_sparse, gradients)):
             views, gradients = self._dense_gradients()
-        if not self._flat.is_cuda and self._flat.numel() >= _SMALL * len(self._views):
+        if self._flat.device.type == "cpu" and self._flat.numel() >= _SMALL * len(self._views):
             for view, gradient in zip(views, gradients):
                 torch.mul(gradient, scale, out=view)
         else:

@@ -8,7 +8,7 @@ import zlib
 
 import torch
 
-from ..torch_versions import CAN_VIEW_AS_INTEGERS
+from ..torch_versions import CAN_VIEW_AS_INTEGERS, TRACING_DEVICES
 
 _CHUNK = 1 << 22  # elements, which bounds the temporary memory
 _DTYPES = (
@@ -22,7 +22,7 @@ def has_checksum(tensor: torch.Tensor) -> bool:
     """A frozen model or a batch may hold tensors of any kind."""
     if "Uninitialized" in type(tensor).__name__ or type(tensor.data) is not torch.Tensor:
         return False
-    is_exotic = tensor.is_quantized or getattr(tensor, "is_nested", False) or tensor.device.type not in ("cpu", "cuda")
+    is_exotic = tensor.is_quantized or getattr(tensor, "is_nested", False) or tensor.device.type in TRACING_DEVICES
     return not is_exotic and tensor.layout == torch.strided and tensor.dtype in _DTYPES
 
 

@@ -13,7 +13,7 @@ from ..control.bits import both_ways, is_unanimous, mask_of, members_of
 from ..control.coordinator import Coordinator, Result
 from ..control.standings import Operation
 from ..patching.messages import PREFIX, ranks_in_words
-from ..torch_versions import is_capturing_cuda_graph
+from ..torch_versions import is_capturing_cuda_graph, of_accelerator
 from .admission import Admission
 from .backward_pass import BackwardPass, Claim, State
 from .buckets import Bucket, Transport
@@ -56,8 +56,8 @@ class DynamicReducer:
         self._delivery = Delivery(ddp, coordinator, self.index, optimizers)
         self.layout = self._delivery.layout
         self._planner = Planner(coordinator, self.layout, transport.as_views, ddp.find_unused_parameters)
-        is_cuda = ddp.device_type == "cuda"
-        self._streams = GradientStreams(partial(torch.cuda.current_stream, ddp.device)) if is_cuda else None
+        current_stream = of_accelerator(ddp.device, "current_stream")
+        self._streams = GradientStreams(partial(current_stream, ddp.device)) if current_stream else None
         self._running: BackwardPass | None = None
         self._suspended: BackwardPass | None = None
         self._parameters_moved = False  # to another type or device, and the other ranks have yet to hear of it
@@ -112,7 +112,7 @@ class DynamicReducer:
             backward.state = State.DISCARDED
             log.debug("a backward reached no parameter, and stays local")
             return
-        if self._streams and is_capturing_cuda_graph():
+        if is_capturing_cuda_graph():
             raise RuntimeError(
                 f"{PREFIX}a synchronising backward cannot be captured in a CUDA graph, because the ranks vote in it. "
                 "Set LIGHTNING_DDP_PATCHES_SKIP=manual_backward,automatic_backward, or leave patch_ddp out."

@@ -7,7 +7,7 @@ from typing import Any, Collection
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ..torch_versions import is_joining
+from ..torch_versions import TRACING_DEVICES, is_joining
 from .comm_hooks import follows_reducer, hook_label, known_hook
 from .construction import construction_of
 from .parameters import is_ordinary
@@ -30,7 +30,7 @@ def why_not_understood(ddp: Any, other_forwards: Collection[Any] = ()) -> str | 
         return "it uses a module spread over several devices"
     if len(ddp.device_ids or ()) > 1:
         return "it drives several devices from one process"
-    if ddp.device_type not in ("cpu", "cuda"):
+    if ddp.device_type in TRACING_DEVICES:
         return f"its parameters are on a {ddp.device_type} device"
     if getattr(getattr(sys.modules.get("torch._dynamo"), "config", None), "compiled_autograd", False):
         return "compiled autograd is on"
