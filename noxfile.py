@@ -100,12 +100,6 @@ def matrix(session, stack):
 
 
 @nox.session(venv_backend="none")
-def cuda(session):
-    """The tests that need a GPU, on a stack whose torch is always a CUDA build."""
-    pytest_in(session, "2.3", "tests/test_cuda.py")
-
-
-@nox.session(venv_backend="none")
 def support_table(session):
     """Write docs/support.md from the last matrix run. `-- --check` only compares."""
     session.run(sys.executable, "-m", "compat.support_table", str(RESULTS), *session.posargs, external=True)

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp
+from lightning_ddp_patches.reducer.streams import GradientStreams
 
 # Asking torch would start CUDA, and then no rank could be forked.
 HAS_GPU = bool(torch.version.cuda and shutil.which("nvidia-smi"))
@@ -24,6 +25,7 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 ON_THE_DEVICE = {"backend": "nccl" if HAS_GPU else "gloo", "timeout": 120}
 STEPS = 8  # enough to reach the steady plan
 
+on_both_engines = pytest.mark.parametrize("enable", ["", "full_engine"], ids=["default", "full_engine"])
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 pytestmark = pytest.mark.skipif(not HAS_GPU and not os.environ.get("REHEARSE_ON_CPU"), reason="needs a GPU")
 
@@ -39,6 +41,15 @@ class Network(nn.Module):
         self.stem.requires_grad_(index >= 2)
         hidden = self.norm(self.stem(batch(index).to(DEVICE)))
         return self.head(checkpoint(self.shared, checkpoint(self.shared, hidden))).float().pow(2).mean()
+
+
+class HealthyNetwork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(block(), block(), block(1))
+
+    def forward(self, index):
+        return self.layers(batch(index).to(DEVICE)).pow(2).mean()
 
 
 def average_by_hand(model):
@@ -61,30 +72,48 @@ def on_the_host(model):
     return {name: each.detach().cpu() for name, each in model.named_parameters()}
 
 
+def stock_wrapper(model, **options):
+    return DistributedDataParallel(model, device_ids=[0] if HAS_GPU else None, **{**SEVERAL_BUCKETS, **options})
+
+
 def wrapped(model, **options):
-    device_ids = [0] if HAS_GPU else None
-    return patch_ddp(DistributedDataParallel(model, device_ids=device_ids, **SEVERAL_BUCKETS, **options))
+    return patch_ddp(stock_wrapper(model, **options))
 
 
-def assert_right(wrap, make=Network):
+def mismatches(wrap, enable, make=Network):
+    """For each rank, the parameters that end elsewhere than with gradients averaged by hand."""
+
     def both():
         return trained(build(make).to(DEVICE), average_by_hand), trained(wrap(build(make).to(DEVICE)))
 
-    assert [mismatch(*rank.value) for rank in launch(both, **ON_THE_DEVICE)] == [[], []]
+    return [mismatch(*rank.value) for rank in launch(both, enable=enable, **ON_THE_DEVICE)]
 
 
+@on_both_engines
+def test_a_healthy_network_ends_on_stocks_bits_and_by_default_on_torchs_reducer(enable):
+    def both():
+        stock = trained(stock_wrapper(build(HealthyNetwork).to(DEVICE)))
+        wrapper = wrapped(build(HealthyNetwork).to(DEVICE))
+        return mismatch(stock, trained(wrapper), exact=True), type(wrapper.reducer) is dist.Reducer
+
+    assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [([], enable == "")] * 2
+
+
+@on_both_engines
 @pytest.mark.parametrize("as_views", [False, True])
-def test_nccl(as_views):
-    assert_right(lambda model: wrapped(model, gradient_as_bucket_view=as_views))
+def test_nccl(as_views, enable):
+    assert mismatches(lambda model: wrapped(model, gradient_as_bucket_view=as_views), enable) == [[], []]
 
 
 @needs_gpu
-def test_sync_batch_norm():
-    assert_right(wrapped, lambda: Network(nn.SyncBatchNorm))
+@on_both_engines
+def test_sync_batch_norm(enable):
+    assert mismatches(wrapped, enable, lambda: Network(nn.SyncBatchNorm)) == [[], []]
 
 
 @needs_gpu
-def test_a_wrapper_that_was_built_on_a_side_stream():
+@on_both_engines
+def test_a_wrapper_that_was_built_on_a_side_stream(enable):
     """Its accumulators stay on that stream, and the unfrozen layer's are on the default one."""
 
     def wrap(model):
@@ -93,14 +122,52 @@ def test_a_wrapper_that_was_built_on_a_side_stream():
         with torch.cuda.stream(stream):
             wrapper = wrapped(model)
         torch.cuda.current_stream().wait_stream(stream)
-        for parameter in model.head.parameters():
-            parameter.register_hook(lambda _: torch.cuda._sleep(20_000_000))  # so that a missing wait shows
         return wrapper
 
-    assert_right(wrap)
+    assert mismatches(wrap, enable) == [[], []]
 
 
-def test_a_hook_whose_future_is_unfinished():
+class TwoBranches(nn.Module):
+    """Neither gradient depends on the other, so autograd has no cause to order their streams."""
+
+    def __init__(self):
+        super().__init__()
+        self.fast, self.slow = nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, index):
+        x = batch(index).to(DEVICE)
+        # Backward takes the later branch first. So `fast` fills the bucket, and it is packed on that one's stream.
+        return (x * self.fast).pow(2).mean() + (x * self.slow - 1).pow(2).mean()
+
+
+def written_slowly(gradient):
+    """A sleep alone would not do: the accumulator keeps the tensor that it gets, whose values are there already."""
+    late = torch.zeros_like(gradient)
+    torch.cuda._sleep(200_000_000)  # clock cycles, about a tenth of a second
+    return late.copy_(gradient)
+
+
+def in_one_bucket_from_two_streams(model):
+    # An accumulator and its hooks run on the stream on which it was made. The view keeps this one alive.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model.view_of_slow = model.slow.view_as(model.slow)
+    model.slow.register_hook(written_slowly)
+    return wrapped(model, bucket_cap_mb=25)
+
+
+@needs_gpu
+def test_the_full_engine_packs_a_bucket_after_all_streams_that_wrote_it():
+    assert mismatches(in_one_bucket_from_two_streams, "full_engine", TwoBranches) == [[], []]
+
+
+@needs_gpu
+def test_without_that_wait_the_slow_gradient_is_lost(monkeypatch):
+    monkeypatch.setattr(GradientStreams, "wait", lambda self: None)  # the ranks are forked, and inherit it
+    assert mismatches(in_one_bucket_from_two_streams, "full_engine", TwoBranches) == [["slow"], ["slow"]]
+
+
+@on_both_engines
+def test_a_hook_whose_future_is_unfinished(enable):
     def hook(_, bucket):
         future = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
         return future.then(lambda done: done.value()[0].clone())
@@ -110,12 +177,12 @@ def test_a_hook_whose_future_is_unfinished():
         wrapper.register_comm_hook(None, hook)
         return wrapper
 
-    assert_right(wrap)
+    assert mismatches(wrap, enable) == [[], []]
 
 
 @needs_gpu
 @pytest.mark.skipif(TORCH < (1, 12), reason="torch does not tell that it is capturing")
-def test_capturing_a_backward_is_an_error_that_says_so():
+def test_capturing_a_backward_of_the_full_engine_is_an_error_that_says_so():
     def capture():
         wrapper, x = wrapped(block().cuda()), batch(0).cuda()
         wrapper(x).sum().backward()
@@ -123,7 +190,8 @@ def test_capturing_a_backward_is_an_error_that_says_so():
         torch.cuda.is_current_stream_capturing = lambda: True
         loss.backward()
 
-    assert all("cannot be captured in a CUDA graph" in rank.error for rank in attempt(capture, **ON_THE_DEVICE))
+    ranks = attempt(capture, enable="full_engine", **ON_THE_DEVICE)
+    assert all("cannot be captured in a CUDA graph" in rank.error for rank in ranks)
 
 
 class Module(pl.LightningModule):
@@ -151,18 +219,20 @@ def fitted(**arguments):
     return module
 
 
-def test_estimated_stepping_batches_and_a_fit():
+@on_both_engines
+def test_estimated_stepping_batches_and_a_fit(enable):
     def both():
         module = fitted()
         return module.batches, mismatch(
             trained(build(Network).to(DEVICE), average_by_hand), on_the_host(module.network)
         )
 
-    assert [rank.value for rank in launch(both, **ON_THE_DEVICE)] == [(STEPS, [])] * 2
+    assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [(STEPS, [])] * 2
 
 
 @needs_gpu
-def test_fp16_with_a_scaler():
+@on_both_engines
+def test_fp16_with_a_scaler(enable):
     def both():
         model, scaler = build(Network).cuda(), torch.cuda.amp.GradScaler()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -177,4 +247,4 @@ def test_fp16_with_a_scaler():
         module = fitted(precision="16-mixed" if LIGHTNING >= (2, 0) else 16)
         return mismatch(on_the_host(model), on_the_host(module.network))
 
-    assert [rank.value for rank in launch(both, **ON_THE_DEVICE)] == [[], []]
+    assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [[], []]
