@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import lightning_ddp_patches
 
-from .ranks import attempt, errors, launch
+from .ranks import attempt, device, errors, launch
 from .releases import LIGHTNING, make_manual, manual_backward, optimizers_of, rank_trainer
 
 WIDTH = 16
@@ -31,7 +31,7 @@ def checkpoint(function, x):
 
 
 def no_loss():
-    return torch.zeros((), requires_grad=True)
+    return torch.zeros((), device=device(), requires_grad=True)
 
 
 class Program(nn.Module):
@@ -72,7 +72,8 @@ def build(program):
 
 
 def batch(index):
-    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * index + dist.get_rank()))
+    values = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * index + dist.get_rank()))
+    return values.to(device(), non_blocking=True)
 
 
 def weights(model):

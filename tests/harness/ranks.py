@@ -32,6 +32,9 @@ LOOPBACK = {
     "OMP_NUM_THREADS": "1",
 }
 
+SIMULATED = "simulated"  # the name of a backend, and of its device
+_device = torch.device("cpu")
+
 
 class Rank(NamedTuple):
     value: Any = None
@@ -48,6 +51,18 @@ def switch(mode="on", skip="", enable=""):
     undo()
     _startup.installations.clear()
     _startup.watch()
+
+
+def device():
+    """Where this rank trains: on the CPU, unless its backend is the simulated one."""
+    return _device
+
+
+def _simulate_device():
+    from .simulated.backend import set_up  # which older torch cannot import
+
+    global _device
+    _device = set_up()
 
 
 def _main(function, rank, count, folder, group_timeout, backend, settings):
@@ -68,6 +83,8 @@ def _main(function, rank, count, folder, group_timeout, backend, settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
+            if backend == SIMULATED:
+                _simulate_device()
             switch(**settings)
             store, seconds = f"file://{folder}/store", timedelta(seconds=group_timeout)
             dist.init_process_group(backend, init_method=store, rank=rank, world_size=count, timeout=seconds)

@@ -7,6 +7,8 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 
+from .ranks import SIMULATED, device
+
 
 def _release(version):
     return tuple(map(int, re.match(r"(\d+)\.(\d+)\.(\d+)", version).groups()))
@@ -46,6 +48,10 @@ def running_ranks(ddp=None, strategy=None, package=pl):
     if LIGHTNING == (1, 1, 0):  # which leaves an argument out for running ranks on the CPU
         package.accelerators.DDPCPUHPCAccelerator.model_to_device.__defaults__ = (None,)
     strategy, ddp = strategy or strategy_class(package), ddp or {}
+    if device().type == SIMULATED:
+        from .simulated.backend import trainer_arguments
+
+        return trainer_arguments(package, strategy, ddp)
     if LIGHTNING >= (1, 6):
         return dict(accelerator="cpu", devices=count, strategy=strategy(**ddp))
     if LIGHTNING >= (1, 5):
