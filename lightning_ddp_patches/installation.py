@@ -99,7 +99,7 @@ class Installation:
         if not trains and (world_size_of(trainer) <= 1 or not torch.distributed.is_initialized()):
             return wrapped(*args, **kwargs)
         names = [patch.name for patch in self._applied]
-        fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings.mode, names, trains)
+        fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings, names, trains)
         verdict = Verdict(fit, self.settings.report)
         is_alone = fit.wrapper is None and world_size_of(trainer) <= 1
         if is_alone and fit.mode != "audit":
@@ -107,7 +107,8 @@ class Installation:
         with fit, verdict:
             reason = "it runs on one device" if is_alone else fit.why_foreign()
             if not reason:
-                Meeting(fit, repr((__version__, fit.mode, names)), lambda: self._listeners(fit, verdict)).call()
+                settings = repr((__version__, fit.mode, names, fit.wants_full_engine))
+                Meeting(fit, settings, lambda: self._listeners(fit, verdict)).call()
             elif fit.mode == "audit":
                 verdict.not_checked["all"] = f"anything, because {reason}"
             elif trains:

@@ -28,6 +28,7 @@ def torch_in(releases: Releases) -> bool:
 # Here stock DDP leaves a local gradient alone until a synchronising backward reaches its parameter.
 STOCK_POSTPONES_LOCAL_GRADIENTS = torch_in(Releases("1.9", "2.4"))
 CAN_VIEW_AS_INTEGERS = torch_in(Releases("1.8"))
+BUCKETS_TAKE_COMPLEX = torch_in(Releases("2.3"))
 # Their tensors are traced and hold no values that could be read in passing.
 TRACING_DEVICES = ("meta", "lazy", "xla")
 # How many of `_DDPSink.apply`'s arguments come before the outputs. The first leads to the reducer.
@@ -129,6 +130,8 @@ def store_of(group: Any) -> Any:
 
 # DistributedDataParallel.
 
+_HAS_DELAYED = "_static_graph_delay_allreduce_enqueued"  # from torch 2.1, in the place of `num_iterations`
+
 
 def split_by_size(tensors: list[torch.Tensor], limits: list[int]) -> list[list[int]]:
     assignment = dist._compute_bucket_assignment_by_size(tensors, limits)
@@ -183,15 +186,23 @@ def name_of_buffer_broadcast(ddp: Any) -> str:
 
 
 def is_static(ddp: Any) -> bool:
-    return bool(getattr(ddp, "static_graph", False))
+    return bool(vars(ddp).get("static_graph"))
+
+
+def has_trained_statically(ddp: Any) -> bool:
+    """Whether a static graph's first backward, which only counts gradients, is behind it."""
+    return is_static(ddp) and bool(vars(ddp).get("num_iterations") or vars(ddp).get(_HAS_DELAYED))
+
+
+def end_first_static_backward(ddp: Any) -> None:
+    if _HAS_DELAYED in vars(ddp):
+        setattr(ddp, _HAS_DELAYED, True)
 
 
 def restart_static_graph(ddp: Any) -> None:
     """For a new reducer, to which the next backward is the first."""
     ddp.reducer._set_static_graph()
-    vars(ddp).update(
-        {"num_iterations": 0} if "num_iterations" in vars(ddp) else {"_static_graph_delay_allreduce_enqueued": False}
-    )
+    vars(ddp).update({"num_iterations": 0} if "num_iterations" in vars(ddp) else {_HAS_DELAYED: False})
 
 
 def is_joining(ddp: Any) -> bool:

@@ -13,7 +13,8 @@ from lightning_ddp_patches.control.bits import both_ways, is_unanimous, mask_of,
 from lightning_ddp_patches.control.channel import FAN_OUT, children_of, parent_of
 from lightning_ddp_patches.control.standings import Operation, Outcome, Standing, looks_deadlocked, outcome
 from lightning_ddp_patches.fit.listener import FitListener
-from lightning_ddp_patches.reducer.backward_pass import BackwardPass, Claim
+from lightning_ddp_patches.reducer.backward_pass import BackwardPass
+from lightning_ddp_patches.reducer.engine import Claim
 from lightning_ddp_patches.reducer.graph import Graph
 from lightning_ddp_patches.reducer.parameter_index import Reach
 from lightning_ddp_patches.reducer.prediction import GradientPredictor, Plan, PlanHistory

@@ -16,7 +16,7 @@ from ..patching.messages import PREFIX, warn
 from .bits import NEVER_UNANIMOUS, both_ways, is_unanimous
 from .channel import POLL_SECONDS, Channel, ChannelLost
 from .heartbeat import Heartbeat
-from .standings import Operation, Outcome, Row, Standing, StepId, describe, looks_deadlocked, outcome
+from .standings import Operation, Outcome, Row, Standing, StepId, as_seen_by, describe, looks_deadlocked, outcome
 from .tallies import PlainTallies, Tallies, Tally, merge_tallies
 
 _Value = TypeVar("_Value")
@@ -54,6 +54,8 @@ class Coordinator:
         self.counts_collectives = count_collectives is not None
         self.count_collectives = count_collectives or int
         self.progress = 0
+        self.backwards = 0  # synchronising ones that this rank has begun on torch's reducer
+        self.was_passed_by = False  # it put a question, or showed itself, to ranks that were in a backward
         self.flags: Callable[[], int] = int  # go along with every vote
         self.notice: Any = None  # goes along with this rank's standing, also when the heartbeat speaks
         self.on_row: Callable[[Row], None] = lambda row: None  # on the heartbeat's thread too
@@ -62,7 +64,7 @@ class Coordinator:
         self.step, self.epoch_length = StepId(), 0
         self._collectives_at_meeting = self.count_collectives()
         self._turn = threading.Lock()  # the channel is the voter's or the heartbeat's
-        self._heartbeat = Heartbeat(self._speak_for_absent_voter, self.count_collectives)
+        self._heartbeat = Heartbeat(self._speak_for_absent_voter, self.count_collectives, lambda: self.backwards)
 
     def start(self) -> None:
         self._heartbeat.start()
@@ -77,6 +79,11 @@ class Coordinator:
         self.progress += 1
         self.step = step or self.step
         self.epoch_length = self.epoch_length if epoch_length is None else epoch_length
+
+    def begin_backward(self) -> None:
+        """One with no vote. The count is this rank's word that it has passed every question before it."""
+        self.backwards += 1
+        self.progress, self._collectives_at_meeting = 0, self.count_collectives()
 
     def vote(
         self, operation: Operation, *words: int, sits_out: bool = False, while_waiting: Callable[[], None] | None = None
@@ -163,18 +170,23 @@ class Coordinator:
         wants_row: bool = False,
     ) -> Reply:
         """One bitwise reduction. Only if the ranks are at different operations does a second one say which."""
+        # A GPU's host runs ahead of its peers, so the same question may be that of a later step.
+        backwards = 0 if mine.operation is Operation.ELSEWHERE else mine.backwards
         header = (
-            NEVER_UNANIMOUS if wants_row else both_ways(mine.subject << 8 | _CODES[mine.operation]),
+            NEVER_UNANIMOUS if wants_row else both_ways(hash((mine.subject, _CODES[mine.operation], backwards))),
             both_ways(hash(mine.step)),
             both_ways(self.epoch_length),
             self.flags(),
         )
-        plain: PlainTallies = {key: tuple(each) for key, each in tallies.items()} if tallies else {}
+        plain: PlainTallies = {(backwards, key): tuple(each) for key, each in tallies.items()} if tallies else {}
         merged, plain = self._channel.reduce(((*header, *words), plain), _merge_votes, marshal, waiting)
-        tallies = {key: Tally(*each) for key, each in plain.items()}
+        tallies = {key: Tally(*each) for (count, key), each in plain.items() if count == backwards}
         if not is_unanimous(merged[0]):
             row = self._channel.reduce({mine: 1 << self.rank}, merge_masks, pickle, waiting)
             self.on_row(row)
+            row = as_seen_by(mine, row)
+            if mine.operation is not Operation.ELSEWHERE and not mine.operation.is_binding:
+                self.was_passed_by |= any(each.operation.is_binding for each in row)
             return Reply(None, row, tallies)
         if mine.operation is not Operation.ELSEWHERE:
             self.progress, self._collectives_at_meeting = 0, self.count_collectives()
@@ -188,7 +200,9 @@ class Coordinator:
 
     def _standing(self, operation: Operation, subject: int = 0, **details: Any) -> Standing:
         collectives = self.count_collectives() - self._collectives_at_meeting
-        return Standing(operation, subject, self.step, self.progress, collectives, self.notice, **details)
+        return Standing(
+            operation, subject, self.step, self.progress, collectives, self.notice, backwards=self.backwards, **details
+        )
 
     @contextlib.contextmanager
     def _binding(self, operation: Operation, while_waiting: Callable[[], None] | None) -> Iterator[Callable[[], None]]:

@@ -15,6 +15,7 @@ class Operation(enum.Enum):
     # A rank waits at these until every rank has come.
     BACKWARD_START = "starting a synchronising backward"
     BACKWARD_END = "ending a synchronising backward"
+    BACKWARD = "in or past a synchronising backward"  # on torch's reducer, where that takes no vote
     EXCHANGE = "comparing notes with the other ranks"
     # These are questions, which are dropped if some rank does not come.
     OPTIMIZER_STEP = "stepping an optimizer"
@@ -43,7 +44,7 @@ class Operation(enum.Enum):
 
     @property
     def is_binding(self) -> bool:
-        return self in (Operation.BACKWARD_START, Operation.BACKWARD_END, Operation.EXCHANGE)
+        return self in (Operation.BACKWARD_START, Operation.BACKWARD_END, Operation.BACKWARD, Operation.EXCHANGE)
 
 
 _NO_QUESTIONS = (Operation.ELSEWHERE, Operation.STAND_BY, Operation.FETCHED, Operation.BACKWARD_NOTICE)
@@ -91,6 +92,7 @@ class Standing(NamedTuple):
     # Of a rank that is elsewhere:
     is_still: bool = False
     is_in_collective: bool = False
+    backwards: int = 0  # `Coordinator.backwards`
 
 
 Row = Dict[Standing, int]  # each distinct standing, with a mask of its ranks
@@ -100,6 +102,17 @@ class Outcome(enum.Enum):
     WAIT = enum.auto()  # vote again
     DROPPED = enum.auto()
     OUT_OF_STEP = enum.auto()
+
+
+def as_seen_by(mine: Standing, row: Row) -> Row:
+    """A rank that has begun more backwards needs this one's gradients first. One that has begun fewer may yet come."""
+    seen: Row = {}
+    for each, ranks in row.items():
+        if each.backwards != mine.backwards:
+            operation = Operation.BACKWARD if each.backwards > mine.backwards else Operation.ELSEWHERE
+            each = Standing(operation, step=each.step, notice=each.notice)
+        seen[each] = seen.get(each, 0) | ranks
+    return seen
 
 
 def outcome(row: Row, mine: Standing) -> Outcome:

@@ -6,7 +6,7 @@ from ..control.bits import is_unanimous, members_of
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
 from ..patching.messages import ranks_in_words, warn
-from ..reducer.dynamic_reducer import Averaged
+from ..reducer.engine import Averaged
 
 
 class DesyncDetector(FitListener):

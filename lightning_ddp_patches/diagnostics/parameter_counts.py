@@ -10,7 +10,7 @@ from ..control.standings import Operation
 from ..fit.fit import identity, running_fits, unwrap_optimizer
 from ..fit.listener import FitListener, override
 from ..reducer.checksum import checksum
-from ..reducer.dynamic_reducer import Averaged
+from ..reducer.engine import Averaged
 from ..reducer.parameters import accumulator_of, can_have_gradient, parameters_of
 
 _SECONDS_FOR_OTHER_CALLBACKS = 30.0
@@ -40,7 +40,7 @@ class ParameterCounts(FitListener):
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
         if self._fit and self._fit.driver:
-            parameters = self._fit.driver.reducer.index.parameters
+            parameters = self._fit.driver.engine.index.parameters
             self._this_step.update(id(parameters[slot]) for slot in members_of(averaged.mask))
 
     def end_step(self) -> None:

@@ -6,7 +6,7 @@ from ..control.bits import mask_of, members_of
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
 from ..patching.messages import first_few, warn
-from ..reducer.dynamic_reducer import DynamicReducer
+from ..reducer.engine import Engine
 from ..torch_versions import is_static
 from .parameter_counts import ParameterCounts
 
@@ -20,12 +20,12 @@ class UnusedParameters(FitListener):
         self._steps = 0
 
     @override
-    def on_reducer_installed(self, reducer: DynamicReducer) -> None:
+    def on_engine_installed(self, engine: Engine) -> None:
         fit = self._fit
         has_report = any(isinstance(listener, ParameterCounts) for listener in fit.listeners)
         stock_tolerates = fit.wrapper.find_unused_parameters or is_static(fit.wrapper)
         is_wanted = not (self._steps or has_report or stock_tolerates) and fit.trainer.is_global_zero
-        self._watched = mask_of(reducer.index.parameters) if is_wanted else 0
+        self._watched = mask_of(engine.index.parameters) if is_wanted else 0
 
     @override
     def on_batch_end(self) -> None:
@@ -48,11 +48,11 @@ class UnusedParameters(FitListener):
     def _report(self) -> None:
         driver = self._fit.driver
         # During a long accumulation nothing is known of the other ranks yet.
-        if not self._watched or not driver or not driver.reducer.ever_averaged:
+        if not self._watched or not driver or not driver.engine.index.ever_averaged:
             return
-        reducer, watched, self._watched = driver.reducer, self._watched, 0
-        slots = members_of(watched & ~reducer.ever_averaged & ~mask_of(reducer.local.slots()))
-        unused = {id(reducer.index.parameters[slot]) for slot in slots}
+        engine, watched, self._watched = driver.engine, self._watched, 0
+        slots = members_of(watched & ~engine.index.ever_averaged & ~mask_of(engine.local.slots()))
+        unused = {id(engine.index.parameters[slot]) for slot in slots}
         named = self._fit.module.named_parameters()
         names = [name for name, each in named if id(each) in unused and each.requires_grad and each.grad is None]
         if names:

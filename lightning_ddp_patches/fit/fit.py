@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..control.coordinator import Coordinator
 from ..patching.messages import PREFIX
+from ..patching.settings import FULL_ENGINE, Settings
 from ..patching.targets import Method, Target
 from ..patching.wrapping import Wrapper, Wraps
 from ..reducer.autograd_hook import Driver
@@ -55,8 +56,11 @@ def is_lightnings(function: Any, package: str) -> bool:
 class Fit:
     coordinator: Coordinator  # from `on_fit_start` on
 
-    def __init__(self, trainer: Any, package: str, seams: Seams, mode: str, patches: list[str], trains: bool) -> None:
-        self.trains = trains
+    def __init__(
+        self, trainer: Any, package: str, seams: Seams, settings: Settings, patches: list[str], trains: bool
+    ) -> None:
+        self.trains, mode = trains, settings.mode
+        self.wants_full_engine = FULL_ENGINE in settings.enabled
         self.has_met: bool | None = None  # None until the ranks have tried to
         self._home = (os.getpid(), threading.get_ident())
         self.trainer, self.package, self.seams, self.mode, self.patches = trainer, package, seams, mode, patches
@@ -64,7 +68,7 @@ class Fit:
         self.module, self._has_automatic = module_of(trainer), self.find(seams.automatic)
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
-        self.driver: Driver | None = None  # while our reducer is installed
+        self.driver: Driver | None = None  # while an engine is installed
         self.has_ended_together = False
         self.is_evaluating = False  # in a validation inside a fit that trains
         # Ranks may be at different batches on purpose, as when each accumulates to a budget of its own. Their

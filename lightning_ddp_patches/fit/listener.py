@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from ..patching.overriding import override as override
-from ..reducer.backward_pass import Claim
-from ..reducer.dynamic_reducer import Averaged, DynamicReducer
+from ..reducer.engine import Averaged, Engine
 
 
 class FitListener:
@@ -20,7 +19,7 @@ class FitListener:
     def on_fit_start(self) -> None:
         """Every rank has the package, and they have just connected."""
 
-    def on_reducer_installed(self, reducer: DynamicReducer) -> None:
+    def on_engine_installed(self, engine: Engine) -> None:
         """At the first batch of each wrapper whose gradients are ours."""
 
     def on_train_start(self) -> None: ...
@@ -36,7 +35,7 @@ class FitListener:
     def on_batch_start(self, index: int) -> None: ...
 
     def on_training_step(self) -> None:
-        """Before the loop's call of it. Only while our reducer is installed, like the next three."""
+        """Before the loop's call of it. Only while an engine is installed, like the next three."""
 
     def on_gradients_averaged(self, averaged: Averaged) -> None: ...
 
@@ -59,7 +58,7 @@ class FitListener:
         """Under manual optimization, an optimizer or a GradScaler is about to use them. It may come several times."""
 
     def on_optimizer_stepped(self, optimizer: Any) -> None:
-        """Under manual optimization."""
+        """Under manual optimization. Also when a GradScaler has skipped the step."""
 
     def on_batch_end(self) -> None: ...
 
@@ -79,9 +78,9 @@ class FitListener:
 
     # Questions that the reducer's set-up puts to the patches.
 
-    def claim(self) -> Claim:
-        """When one of Lightning's backwards is to synchronise, outside `no_sync`."""
-        return Claim.NEVER
+    def drives_backward(self) -> bool:
+        """For the module's kind of optimization."""
+        return False
 
     def lets_parameters_change(self) -> bool:
         """Whether parameters may be unused, unfrozen and added."""

@@ -9,7 +9,7 @@ import torch
 
 from ..control.standings import Operation, StepId
 from ..patching.wrapping import Wraps
-from ..reducer.dynamic_reducer import Averaged
+from ..reducer.engine import Averaged
 from ..torch_versions import grad_scaler_class, never_compiled
 from .fit import Fit, hook_call, identity, running_fits, unwrap_optimizer
 from .listener import FitListener, override
@@ -127,6 +127,7 @@ class ManualStepObserver(FitListener):
         self._watched: dict[int, int] = {}
         self._wraps = Wraps()
         self._watches_scaler = False
+        self._steps = 0
 
     @override
     def on_fit_start(self) -> None:
@@ -139,8 +140,8 @@ class ManualStepObserver(FitListener):
         if not self._watches_scaler:
             # A scaler looks for overflow in the gradients, and must find the same on every rank.
             self._watches_scaler = True
-            for name in ("unscale_", "step"):
-                self._fit.wraps.wrap(grad_scaler_class(), name, self._before_scaler)
+            self._fit.wraps.wrap(grad_scaler_class(), "unscale_", self._before_scaler)
+            self._fit.wraps.wrap(grad_scaler_class(), "step", self._scaler_step)
         self._watch(self._fit.optimizers())
 
     def _watch(self, optimizers: list[Any]) -> None:
@@ -158,6 +159,14 @@ class ManualStepObserver(FitListener):
             self._due(optimizer, False)
         return wrapped(*args, **kwargs)
 
+    def _scaler_step(self, wrapped: Any, scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        steps = self._steps
+        result = self._before_scaler(wrapped, scaler, args, kwargs)
+        optimizer = unwrap_optimizer(args[0] if args else kwargs.get("optimizer"))
+        if self._steps == steps and id(optimizer) in self._watched:  # skipped for an overflow, on all ranks alike
+            self._stepped(optimizer)
+        return result
+
     def _step_of(self, optimizer: Any) -> Any:
         def step(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             closure: Any = kwargs.get("closure", args[0] if args else None)
@@ -173,6 +182,7 @@ class ManualStepObserver(FitListener):
             elif callable(closure):
                 args = (closure_then_gradients, *args[1:])
             result = wrapped(*args, **kwargs)
+            self._steps += 1
             self._stepped(optimizer)
             return result
 

@@ -1,16 +1,16 @@
-"""Installs our reducer in each wrapper that a fit trains with, and says so."""
+"""Installs an engine in each wrapper that a fit trains with, and says so."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ..patching.messages import complain
-from ..reducer.backward_pass import Claim
 from ..reducer.construction import Construction, verified_construction
+from ..reducer.driven_wrapper import DrivenWrapper, is_driven
 from ..reducer.eligibility import why_not_understood, why_tied_to_torch
-from ..reducer.shim import CannotInstall, ReducerShim, is_driven
+from ..reducer.shim import CannotInstall
 from ..torch_versions import is_static
-from .driver import LightningDriver, claim_of_patches
+from .driver import LightningDriver, evidence_in
 from .fit import Fit
 from .listener import FitListener, override
 from .meeting import connect_fit
@@ -25,7 +25,6 @@ class ReducerSetup(FitListener):
         self._agreed_wrapper: Any = None
         self._agreement: Construction | str = ""  # or why the wrapper stays stock
         self._served_wrapper: Any = self  # none yet
-        self._shim: ReducerShim | None = None
         self._driver: LightningDriver | None = None
         self._first_step = fit.trainer.global_step
         self._announced: str | None = None
@@ -67,6 +66,18 @@ class ReducerSetup(FitListener):
         if self._driver:
             self._driver.end_batch()
 
+    @override
+    def on_evaluation_start(self) -> None:
+        self._check()
+
+    @override
+    def on_train_end(self) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        if self._fit.driver:
+            self._fit.driver.engine.check()
+
     def _agree(self) -> None:
         fit, wrapper, previous = self._fit, self._fit.wrapper, self._agreed_wrapper
         reason = "audit mode repairs nothing" if fit.mode == "audit" else fit.why_foreign()
@@ -85,21 +96,21 @@ class ReducerSetup(FitListener):
             return reason
         if is_static(wrapper) and not any(listener.drives_static_graph() for listener in fit.listeners):
             return "it uses static_graph=True, and static_graph is not applied"
-        if claim_of_patches(fit) is Claim.NEVER:
+        if not any(listener.drives_backward() for listener in fit.listeners):
             return f"{'automatic' if fit.is_automatic else 'manual'}_backward is not applied"
         if not lets_parameters_change and not wrapper.find_unused_parameters:
             return "find_unused_parameters is False and rebuild_buckets is not applied"
         if is_driven(wrapper):
             return "patch_ddp drives this wrapper"
-        shim = ReducerShim(wrapper, construction, self._on_conflict)
+        driven = DrivenWrapper(wrapper, self._on_conflict, self._on_full_engine)
         try:
-            reducer = shim.install(fit.coordinator, fit.optimizers, lets_parameters_change)
+            driven.install(construction, fit.coordinator, evidence_in(fit), fit.optimizers, lets_parameters_change)
         except CannotInstall as error:
             return str(error)
-        self._shim, self._driver = shim, LightningDriver(fit, shim, reducer)
+        self._driver = LightningDriver(fit, driven)
         self._driver.start()
-        shim.on_uninstall.callback(self._driver.stop)
-        fit.tell.on_reducer_installed(reducer)
+        driven.on_uninstall.callback(self._driver.stop)
+        fit.tell.on_engine_installed(self._driver.engine)
         return None
 
     def _announce(self, reason: str | None) -> None:
@@ -112,9 +123,12 @@ class ReducerSetup(FitListener):
             self._fit.log(line)
 
     def _uninstall(self) -> None:
-        if self._shim:
-            self._shim.uninstall()
-        self._shim = self._driver = None
+        if self._driver:
+            self._driver.driven.uninstall()
+        self._driver = None
+
+    def _on_full_engine(self, reason: str) -> None:
+        self._fit.log(f"the full engine averages the gradients from step {self._fit.trainer.global_step}: {reason}")
 
     @staticmethod
     def _on_conflict(reason: str) -> None:

@@ -11,6 +11,7 @@ SKIP_VARIABLE = "LIGHTNING_DDP_PATCHES_SKIP"
 ENABLE_VARIABLE = "LIGHTNING_DDP_PATCHES_ENABLE"
 REPORT_VARIABLE = "LIGHTNING_DDP_PATCHES_REPORT"
 JOB_VARIABLE = "_LIGHTNING_DDP_PATCHES_JOB"  # ours. The ranks that a script starts inherit it
+FULL_ENGINE = "full_engine"  # no patch, so `all` does not include it
 MODES = ("on", "off", "audit", "strict")
 _SYNONYMS = {"": "on", "1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
@@ -38,8 +39,13 @@ def read_mode() -> str:
 def read_settings(patch_names: list[str]) -> Settings:
     mode = read_mode()
     skipped = _read_names(SKIP_VARIABLE, patch_names, mode)
-    enabled = _read_names(ENABLE_VARIABLE, [*patch_names, "all"], mode)
-    return Settings(mode, skipped, frozenset(patch_names) if "all" in enabled else enabled, _read_report(mode))
+    enabled = _read_names(ENABLE_VARIABLE, [*patch_names, FULL_ENGINE, "all"], mode)
+    return Settings(mode, skipped, enabled.union(patch_names) if "all" in enabled else enabled, _read_report(mode))
+
+
+def wants_full_engine() -> bool:
+    """For `patch_ddp`, which knows no patch, and so cannot judge the variable's other names."""
+    return FULL_ENGINE in _typed_names(ENABLE_VARIABLE)
 
 
 def _read_report(mode: str) -> Path | None:
@@ -53,8 +59,12 @@ def _read_report(mode: str) -> Path | None:
     return path
 
 
+def _typed_names(variable: str) -> list[str]:
+    return os.environ.get(variable, "").lower().replace(",", " ").split()
+
+
 def _read_names(variable: str, valid: list[str], mode: str) -> frozenset[str]:
-    names = os.environ.get(variable, "").lower().replace(",", " ").split()
+    names = _typed_names(variable)
     unknown = [name for name in names if name not in valid]
     # `off` is the way out of any trouble, this one included.
     if unknown and mode != "off":

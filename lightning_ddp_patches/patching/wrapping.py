@@ -41,7 +41,7 @@ class Wraps:
         inherited = [vars(holder)[name] for holder in holders if name in vars(holder)]
         original = inherited[0] if inherited else getattr(owner, name)
         replacement = _FunctionWrapper(original, wrapper, enabled=lambda: self._active)
-        self._replace(owner, name, replacement)
+        self.replace(owner, name, replacement)
         return replacement
 
     def wrap_everywhere(self, module: Any, name: str, wrapper: Wrapper, package: str) -> None:
@@ -50,7 +50,7 @@ class Wraps:
         replacement = self.wrap(module, name, wrapper)
         for module_name, other in list(sys.modules.items()):
             if module_name.startswith(package + ".") and getattr(other, "__dict__", {}).get(name) is original:
-                self._replace(other, name, replacement)
+                self.replace(other, name, replacement)
 
     def wrap_method(self, instance: Any, name: str, wrapper: Wrapper) -> None:
         """Wrap a method, overrides included, for one object. The object stays picklable."""
@@ -75,7 +75,8 @@ class Wraps:
             else:
                 setattr(owner, name, original)
 
-    def _replace(self, owner: Any, name: str, replacement: Any) -> None:
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        """For what wrapt cannot wrap. The replacement has to be harmless if it stays."""
         self._replaced.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
         setattr(owner, name, replacement)
 

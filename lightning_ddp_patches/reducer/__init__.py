@@ -1,1 +1,1 @@
-"""Averages a DistributedDataParallel's gradients in place of torch's reducer. Knows no Lightning."""
+"""Averages a DistributedDataParallel's gradients through torch's reducer, or in its place. Knows no Lightning."""

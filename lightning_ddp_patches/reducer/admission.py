@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from operator import attrgetter
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -23,6 +24,7 @@ from .parameters import can_have_gradient, ignored_by, parameters_of, unignored_
 from .tracing import log
 
 _DIFFERS = "differs"
+_requires_grad = attrgetter("requires_grad")
 
 
 class _Outsider(NamedTuple):
@@ -63,22 +65,48 @@ class Admission:
         self._kept_local: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._abandoned: set[int] = set()
         self._optimized: list[int] = []  # ids
+        self._watched: list[weakref.ref[torch.Tensor]] = []  # the outsiders that may be admitted
+        self._is_stirring = False
+        self.has_dormant = False  # outsiders that would train as soon as one rank unfreezes them
         self._is_open, self._has_warned = is_open, False
         if is_open:
             self._survey()
 
+    def is_stirring(self) -> bool:
+        """Whether an outsider is trainable, or was in a backward. Cheap, also for a large frozen model."""
+        if not self._is_open:
+            return False
+        if self._optimized_now() != self._optimized:
+            self._survey()
+        try:
+            self._is_stirring |= any(map(_requires_grad, map(weakref.ref.__call__, self._watched)))
+        except AttributeError:  # one is gone
+            self._survey()
+            return self.is_stirring()
+        return self._is_stirring
+
+    def once_frozen(self, applicants: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Those that every rank has held since the wrapper was built."""
+        return {name: each for name, each in applicants.items() if name in self._original_names}
+
     def applicants(self) -> dict[str, torch.Tensor]:
         """The outsiders that have a gradient on this rank."""
-        return {
+        if not self.is_stirring():
+            return {}
+        applicants = {
             name: each
             for name, each in self._find_outsiders().items()
             if each.grad is not None
             and (each.requires_grad or not self._outsiders[name].had_gradient)
             and self._is_eligible(each)
         }
+        self._is_stirring = bool(applicants)
+        return applicants
 
     def trainable_among(self, parameters: Sequence[torch.Tensor]) -> list[str]:
         """The names of those that would apply if they had a gradient."""
+        if not self.is_stirring():
+            return []
         wanted = {id(each) for each in parameters if each.requires_grad}
         return [name for name, each in self._find_outsiders().items() if id(each) in wanted and self._is_eligible(each)]
 
@@ -125,19 +153,23 @@ class Admission:
             )
         self._index.remove(sorted(dropped))
         slots = self._index.add(held[name] for name in admitted)
+        self._stop_watching([held[name] for name in admitted])
         sparse = mask_of(self._index.with_sparse_gradient(slots))
         gradients = coordinator.vote(Operation.EXCHANGE, mask_of(self._index.with_gradient(slots)) & ~sparse, sparse)
         return Changes(mask_of(dropped), *gradients.words)
 
     def _keep_local(self, parameters: Sequence[torch.Tensor]) -> None:
         self._kept_local.update({id(each): each for each in parameters})
+        self._stop_watching(parameters)
+
+    def _stop_watching(self, parameters: Sequence[torch.Tensor]) -> None:
+        settled = set(map(id, parameters))
+        self._watched = [each for each in self._watched if id(each()) not in settled]
 
     def _find_outsiders(self) -> dict[str, torch.Tensor]:
-        if not self._is_open:
-            return {}
         found = {name: each.parameter() for name, each in self._outsiders.items()}
         # One that is gone may have been renamed, as pruning does.
-        if self._optimized_now() != self._optimized or any(each is None for each in found.values()):
+        if any(each is None for each in found.values()):
             self._survey()
             found = {name: each.parameter() for name, each in self._outsiders.items()}
         return {name: each for name, each in found.items() if each is not None}
@@ -154,6 +186,9 @@ class Admission:
             # A later one that no optimizer holds may be a rank's private latent.
             if (name in self._original_names or id(each) in optimized) and self._is_outside(each)
         }
+        watched = [named[name] for name in self._outsiders if id(named[name]) not in self._kept_local]
+        self._watched = list(map(weakref.ref, watched))
+        self.has_dormant = any(id(each) in optimized or not optimized for each in watched)
         in_use = optimized.union(map(id, named.values()))
         unused = {slot for slot, each in self._index.parameters.items() if id(each) not in in_use}
         self._abandoned = unused - self._original_slots

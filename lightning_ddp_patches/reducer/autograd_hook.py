@@ -1,34 +1,34 @@
-"""The wrap around `torch.autograd.backward`, which turns a backward into a synchronising one."""
+"""Turns a backward into a synchronising one, for each wrapper whose driver claims it."""
 
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Collection
 
-import torch
-
-from ..patching.wrapping import SharedWraps, Wraps
-from ..torch_versions import never_compiled
-from .backward_pass import BackwardPass, Claim, State
-from .dynamic_reducer import Averaged, DynamicReducer
+from ..patching.wrapping import SharedWraps
+from .autograd_engine import BackwardCall, watch_backwards, when_backward_ends
+from .driven_wrapper import DrivenWrapper
+from .engine import Averaged, Claim, Engine, NeedsFullEngine, Pass, State
 from .graph import Graph
+from .signals import SignalsDeferred
 
 
 class Driver:
     """Decides which backwards synchronise one wrapper."""
 
-    def __init__(self, reducer: DynamicReducer) -> None:
-        self.reducer = reducer
-        self.thread = threading.get_ident()  # the one that trains this wrapper
-        self._local_slots: list[int] = []
+    def __init__(self, driven: DrivenWrapper) -> None:
+        self.driven = driven
+
+    @property
+    def engine(self) -> Engine:
+        assert self.driven.engine, "a driver stops when its wrapper is let go"
+        return self.driven.engine
 
     def start(self) -> None:
-        self.reducer.on_local_gradient = self._on_local_gradient
         _drivers.append(self)
         _wrap.hold()
 
     def stop(self) -> None:
-        self.reducer.on_local_gradient = lambda slot: None
         _drivers.remove(self)
         _wrap.release()
 
@@ -42,47 +42,43 @@ class Driver:
     def after_local_backward(self, slots: list[int]) -> None:
         """A backward has ended that left these gradients local. It may have reached none."""
 
-    def flush(self, only: set[int] | None = None) -> None:
-        self.after_synchronising(self.reducer.flush(only))
+    def flush(self, only: Collection[int] | None = None) -> None:
+        with SignalsDeferred():
+            self.after_synchronising(self.on_either_engine(lambda engine: engine.flush(only)))
 
-    def catch_up(self, claim: Claim) -> None:
-        """After a backward in which the reducer took no part."""
-        slots, self._local_slots = self._local_slots, []
-        if slots and claim is not Claim.NEVER:
-            self.flush()
-        else:
-            self.after_local_backward(slots)
-
-    def _on_local_gradient(self, slot: int) -> None:
-        self._local_slots.append(slot)
-        if not _calls:  # this backward was started through an alias that we could not wrap
-            claim = self.claim()
-            _when_engine_ends(lambda: self.catch_up(claim) if self._local_slots else None)
+    def on_either_engine(self, action: Callable[[Engine], Any], instead: Callable[[Engine], Any] | None = None) -> Any:
+        """If it turns out to need the full engine, change to that, and do the same there or `instead`."""
+        try:
+            return action(self.engine)
+        except NeedsFullEngine as need:
+            self.driven.use_full_engine(need.evidence)
+        return (instead or action)(self.engine)
 
 
 class _Call:
     """One outermost backward, with a pass for each wrapper that claims it."""
 
-    def __init__(self) -> None:
-        self.passes: dict[Driver, BackwardPass] = {}
+    def __init__(self, graph: Graph) -> None:
+        self.passes: dict[Driver, Pass] = {}
         self.averaged: dict[Driver, Averaged] = {}
+        self._graph = graph
         self._unconcluded: list[Driver] = []
         self._is_ending = False
         self._turns = 0  # conclusions queued, of which only the latest counts
         self._failure: BaseException | None = None
 
-    def run(self, graph: Graph, claims: dict[Driver, Claim], backward: Callable[[], Any]) -> Any:
+    def run(self, claims: dict[Driver, Claim], backward: Callable[[], Any]) -> Any:
         handle = None
         try:
-            self._begin(graph, claims)
-            if self.passes and graph.root_nodes:
-                handle = graph.root_nodes[0].register_hook(self._on_root)
+            self._begin(claims)
+            if self._graph.root_nodes and any(each.ends_in_callback for each in self.passes.values()):
+                handle = self._graph.root_nodes[0].register_hook(self._on_root)
             result = backward()
             self._conclude()
             return result
         except BaseException as error:
             for driver in self._unconcluded:
-                driver.reducer.abort(self.passes[driver], error)
+                driver.engine.abort(self.passes[driver], error)
             if self._failure:  # old engines lose an exception that a callback raises
                 raise self._failure from None
             raise
@@ -92,50 +88,59 @@ class _Call:
             for each in self.passes.values():
                 del each.on_last_gradient  # a cycle would keep the graph alive
 
-    def _begin(self, graph: Graph, claims: dict[Driver, Claim]) -> None:
-        here = threading.get_ident()
-        drivers = [each for each in claims if not each.reducer.is_running]
-        drivers = [each for each in drivers if each.thread == here or each.reducer.sees(graph)]
-        has_company = len(drivers) > 1 and sum(each.reducer.sees(graph) for each in drivers) > 1
+    def _begin(self, claims: dict[Driver, Claim]) -> None:
+        graph, here = self._graph, threading.get_ident()
+        drivers = [each for each in claims if not each.engine.is_running]
         for driver in drivers:
-            self.passes[driver] = driver.reducer.begin(graph, claims[driver], has_company)
-            self.passes[driver].on_last_gradient = self._queue_conclusion
-            self._unconcluded.append(driver)
+            if claims[driver] is Claim.NEVER:
+                driver.on_either_engine(lambda engine: engine.before_local_backward(graph))
+        drivers = [each for each in drivers if claims[each] is not Claim.NEVER]
+        drivers = [each for each in drivers if each.driven.thread == here or each.engine.sees(graph)]
+        has_company = len(drivers) > 1 and sum(each.engine.sees(graph) for each in drivers) > 1
+        for driver in drivers:
+            self._begin_pass(driver, claims[driver], has_company)
+
+    def _begin_pass(self, driver: Driver, claim: Claim, has_company: bool) -> None:
+        self.passes[driver] = driver.on_either_engine(lambda engine: engine.begin(self._graph, claim, has_company))
+        self.passes[driver].on_last_gradient = self._queue_conclusion
+        self._unconcluded.append(driver)
 
     # Stock concludes in a callback that it queues at the last gradient, and other callbacks count on that place.
     # A nested backward has callbacks of its own, so the root tells when those of the outermost have begun.
 
     def _on_root(self, *_: Any) -> None:
-        _when_engine_ends(self._on_engine_ending)
+        when_backward_ends(self._on_engine_ending)
 
     def _on_engine_ending(self) -> None:
         self._is_ending = True
-        _when_engine_ends(self._conclude)  # in case the last gradient was nested, or came sooner than expected
+        when_backward_ends(self._conclude)  # in case the last gradient was nested, or came sooner than expected
 
     def _queue_conclusion(self) -> None:
-        turn = self._turns = self._turns + 1
-        _when_engine_ends(lambda: self._conclude() if self._is_ending and turn == self._turns else None)
+        if all(each.ends_in_callback for each in self.passes.values()):  # or torch's own may be queued after ours
+            turn = self._turns = self._turns + 1
+            when_backward_ends(lambda: self._conclude() if self._is_ending and turn == self._turns else None)
 
     def _conclude(self) -> None:
         try:
             # All buckets first, as on a rank where backward raised.
             for driver in self._unconcluded:
-                driver.reducer.send_rest(self.passes[driver])
+                driver.engine.send_rest(self.passes[driver])
             drivers, self._unconcluded = self._unconcluded, []
             for driver in drivers:
                 if self.passes[driver].state is State.COMMITTED:
-                    self.averaged[driver] = driver.reducer.finish(self.passes[driver])
+                    self._finish(driver)
         except BaseException as error:
             self._failure = error
             raise
 
+    def _finish(self, driver: Driver) -> None:
+        self.averaged[driver] = driver.on_either_engine(
+            lambda engine: engine.finish(self.passes[driver]), instead=lambda engine: engine.flush()
+        )
+
 
 _drivers: list[Driver] = []  # oldest first, which is the same order on every rank
 _calls: dict[int, _Call] = {}  # by thread
-
-
-def _when_engine_ends(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _enclosing_calls() -> list[_Call]:
@@ -145,43 +150,42 @@ def _enclosing_calls() -> list[_Call]:
     return list(_calls.values()) if _calls and isinstance(threading.current_thread(), threading._DummyThread) else []
 
 
-def _backward(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _on_backward(backward: BackwardCall) -> Any:
     enclosing = _enclosing_calls()
     if enclosing or not _drivers:
-        for call in enclosing:
-            for each in call.passes.values():
-                each.note_reentry()
-        return wrapped(*args, **kwargs)
-
+        return _run_nested(backward, [each for call in enclosing for each in call.passes.values()])
     claims = {driver: driver.claim() for driver in list(_drivers)}
-    claimed: dict[Driver, Claim] = {driver: claim for driver, claim in claims.items() if claim is not Claim.NEVER}
-    graph = Graph()
-    if claimed:
-        # Looking at the arguments must not use up an iterator.
-        args = tuple(map(_reusable, args))
-        kwargs = {name: _reusable(value) for name, value in kwargs.items()}
-        graph = Graph(args[0] if args else kwargs.get("tensors", ()), args[5] if args[5:] else kwargs.get("inputs"))
+    if all(claim is Claim.NEVER for claim in claims.values()):
+        return _run_outermost(backward, claims)
+    with SignalsDeferred():
+        return _run_outermost(backward, claims)
 
-    call = _calls[threading.get_ident()] = _Call()
+
+def _run_nested(backward: BackwardCall, passes: list[Pass]) -> Any:
+    takers = [each for each in passes if each.note_reentry(backward.graph)]
+    if not takers:
+        return backward.run()
+    backward.run_diverted(lambda leaf, gradient: any(each.take(leaf, gradient) for each in takers))
+    return None
+
+
+def _run_outermost(backward: BackwardCall, claims: dict[Driver, Claim]) -> Any:
+    call = _calls[threading.get_ident()] = _Call(backward.graph)
     try:
-        result = call.run(graph, claimed, lambda: wrapped(*args, **kwargs))
+        result = call.run(claims, backward.run)
     finally:
         del _calls[threading.get_ident()]
     for driver, claim in claims.items():
         if driver in call.averaged:
-            driver.thread = threading.get_ident()
+            driver.driven.thread = threading.get_ident()
             driver.after_synchronising(call.averaged[driver])
         elif driver in _drivers:
-            driver.catch_up(claim)
+            slots = driver.engine.local.take_latest()
+            if slots and claim is not Claim.NEVER:  # they were hidden, in a backward on another thread
+                driver.flush()
+            else:
+                driver.after_local_backward(slots)
     return result
 
 
-def _reusable(value: Any) -> Any:
-    return tuple(value) if isinstance(value, Iterator) else value
-
-
-def _install(wraps: Wraps) -> None:
-    wraps.wrap(torch.autograd, "backward", never_compiled(_backward))
-
-
-_wrap = SharedWraps(_install)
+_wrap = SharedWraps(lambda wraps: watch_backwards(wraps, _on_backward))

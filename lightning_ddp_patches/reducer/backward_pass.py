@@ -1,42 +1,25 @@
-"""One backward, as one wrapper sees it: gradients come, and buckets leave in the agreed order as they fill."""
+"""One backward on the full engine: gradients come, and buckets leave in the agreed order as they fill."""
 
 from __future__ import annotations
 
-import enum
 from collections import Counter
 from typing import Callable
 
+from ..patching.overriding import override
 from .buckets import Bucket
+from .engine import Claim, Pass, State
 from .graph import Graph
 from .layout import Layout
 from .parameter_index import Reach
 from .prediction import Plan
 
 
-class State(enum.Enum):
-    TENTATIVE = enum.auto()  # it may yet turn out not to concern this wrapper, and then the ranks never hear of it
-    COMMITTED = enum.auto()  # the other ranks count on this one's buckets and vote
-    SUSPENDED = enum.auto()  # it raised. The others wait in their vote, and this rank's next backward meets them
-    DISCARDED = enum.auto()
-    FINISHED = enum.auto()
-
-
-class Claim(enum.Enum):
-    """When a backward synchronises."""
-
-    NEVER = enum.auto()
-    IF_REACHED = enum.auto()  # if it gives one of the wrapper's parameters a gradient
-    IF_REACHED_OR_PLACEHOLDER = enum.auto()  # or if its loss says that this rank sits it out
-    ALWAYS = enum.auto()
-
-
-class BackwardPass:
+class BackwardPass(Pass):
     def __init__(
         self, graph: Graph, claim: Claim, has_company: bool, layout: Layout, send: Callable[[Bucket, bool], None]
     ) -> None:
         """`send` gets a bucket, and whether it is the last."""
-        self.state = State.TENTATIVE
-        self.graph, self.claim = graph, claim
+        super().__init__(graph, claim, has_company)
         self.due: list[int] = []  # slots whose earlier, local gradients go along
         self.postponed: list[int] = []  # and those whose wait for their optimizer's turn
         self.reach: Reach | None = None  # None while the graph has not been walked
@@ -46,10 +29,8 @@ class BackwardPass:
         self.sent: list[Bucket] = []
         self.is_retry = False
         self.sits_out = False  # its loss is a placeholder
-        self.has_company = has_company  # it reaches another wrapper, whose buckets are foreign collectives too
         self.had_collectives = False  # other than its buckets
         self.own_collectives = 0  # the group's count, had backward issued none
-        self.on_last_gradient: Callable[[], None] = _nothing  # and at each that comes after what seemed the last
         self._layout, self._bucket_of, self._send = layout, layout.bucket_of, send
         # Numbers of gradients. None stands for no bucket.
         self._expected: Counter[Bucket | None] = Counter()
@@ -75,13 +56,15 @@ class BackwardPass:
     def hold_buckets(self) -> None:
         self._sends_early = False
 
-    def note_reentry(self) -> None:
+    @override
+    def note_reentry(self, nested: Graph) -> bool:
         self._has_reentered = True
         for bucket in self.sent:
             bucket.guard_views()
         # What a nested backward touches can differ between ranks whose graphs look the same.
         if self.plan and self.plan.is_among_collectives:
             self.hold_buckets()
+        return False
 
     def look(self) -> None:
         """When the arrivals have reached `next_look`."""
@@ -125,7 +108,3 @@ class BackwardPass:
             self.sent.append(bucket)
             self._arrived_when_sent.append(arrived)
         return 0
-
-
-def _nothing() -> None:
-    pass

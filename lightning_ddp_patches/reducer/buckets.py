@@ -10,6 +10,7 @@ import torch
 
 from ..torch_versions import copy_each, gradient_dtype
 from .comm_hooks import CommHook, HookBucket
+from .parameters import empty_sparse_gradient
 from .tracing import phase
 
 # Below this many elements a tensor, fewer calls beat saving a pass over memory. On a GPU they always should.
@@ -185,13 +186,8 @@ def _tensor_from(work: Any) -> torch.Tensor | None:
 
 def average_sparse(parameter: torch.Tensor, sparse_dim: int, transport: Transport, index: int) -> None:
     gradient = parameter.grad
-    # Zeroing a sparse tensor changes its sparse dimensions, and gloo needs the same on every rank.
     if gradient is None or (gradient.is_sparse and not gradient._nnz()):
-        gradient = torch.sparse_coo_tensor(
-            parameter.new_empty((sparse_dim, 0), dtype=torch.int64),
-            parameter.new_empty((0, *parameter.shape[sparse_dim:])),
-            parameter.shape,
-        )
+        gradient = empty_sparse_gradient(parameter, sparse_dim)
     elif not gradient.is_sparse or gradient.sparse_dim() != sparse_dim:
         gradient = (gradient.to_dense() if gradient.is_sparse else gradient).to_sparse(sparse_dim)
     if transport.hook:

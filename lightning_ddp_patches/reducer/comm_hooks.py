@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import weakref
 from typing import Any, Callable, NamedTuple
@@ -115,7 +116,7 @@ def has_hook(reducer: Any) -> bool:
     """Ask a reducer that is about to be discarded: the only way is to register another hook."""
     register = dist._register_comm_hook
     try:
-        getattr(register, "__wrapped__", register)(reducer, None, print)
+        inspect.unwrap(register)(reducer, None, print)
     except RuntimeError as error:
         return "once" in str(error)
     return False

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple, Sequence
 
-import torch
-
 from ..control.bits import mask_of, members_of
 from ..control.coordinator import Coordinator
 from ..torch_versions import bucket_limits, first_bucket_limits
@@ -14,7 +12,7 @@ from .buckets import Bucket, Transport, average_sparse
 from .comm_hooks import SealedHook
 from .layout import Layout
 from .parameter_index import ParameterIndex
-from .parameters import parameters_of
+from .parameters import parameters_of, sparse_tables
 from .votes import EndVote
 
 
@@ -39,10 +37,7 @@ class Delivery:
         self.layout = Layout(index.parameters, bucket_limits(ddp))
         self._coordinator, self._index, self._optimizers = coordinator, index, optimizers
         self._finds_unused, self._first_limits = ddp.find_unused_parameters, first_bucket_limits(ddp)
-        tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-        sparse = set(
-            index.slots(each.weight for each in ddp.module.modules() if isinstance(each, tables) and each.sparse)
-        )
+        sparse = set(index.slots(sparse_tables(ddp.module)))
         self._stock_slots = [slot for slot in index.parameters if slot not in sparse]
         self._has_met_hook = False
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 from ..patching.garbage import collection_paused
+from .parameters import accumulator_of
 from .tracing import phase
 
 # What `zeros(n).mean()`, `0 * x.sum()`, loss scaling and accumulation leave in a graph.
@@ -15,14 +16,31 @@ _PLAIN_ARITHMETIC = ("AccumulateGrad", "Mul", "Div", "AddBackward", "Sum", "Mean
 _PLACEHOLDER_NODES = 8
 
 
+class Marker(torch.autograd.Function):  # type: ignore[misc]
+    """Leads to its inputs' accumulators, and gives them no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        return parameters[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def name_of_function(node: Any) -> str:
+    """By name and not by class, since some programs define the class anew in each step."""
+    function = getattr(node, "_forward_cls", type(node))
+    return f"{function.__module__}.{function.__qualname__}"
+
+
 class Graph:
-    def __init__(self, tensors: Any = (), inputs: Any = None) -> None:
-        """The arguments are those of `torch.autograd.backward`."""
-        self._roots = list(_each(tensors))
-        # A root is a tensor or a GradientEdge.
-        nodes = (getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in self._roots)
-        self.root_nodes = [node for node in nodes if node is not None]
-        self.inputs = None if inputs is None else frozenset(map(id, _each(inputs)))
+    def __init__(self, tensors: Iterable[Any] = (), inputs: Any = None, makes_graph: bool = False) -> None:
+        """The arguments are those of autograd's engine."""
+        self.makes_graph = makes_graph  # of the gradients: `create_graph`
+        self._roots = list(tensors)
+        self.root_nodes = [node for node in map(_node_of, self._roots) if node is not None]
+        self.inputs = None if inputs is None else frozenset(map(id, inputs))
         self._landmarks: list[Any] | None = None
 
     def landmarks(self) -> list[Any]:
@@ -35,6 +53,25 @@ class Graph:
             with phase("walk_graph"), collection_paused():
                 self._landmarks = _walk(list(self.root_nodes))
         return self._landmarks
+
+    def nodes(self) -> Iterator[Any]:
+        """Nearest to the loss first, for a search that is likely to end soon."""
+        nodes, seen = list(self.root_nodes), {None, *self.root_nodes}
+        for node in nodes:
+            yield node
+            for child, _ in node.next_functions:
+                if child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
+
+    def leaves(self) -> list[torch.Tensor]:
+        """Those that get a gradient, as far as the graph shows."""
+        leaves = [node.variable for node in self.landmarks() if _is_accumulator(node)]
+        return [leaf for leaf in leaves if leaf.requires_grad and (self.inputs is None or id(leaf) in self.inputs)]
+
+    def makes_sparse(self) -> bool:
+        """Whether a gradient may be sparse. Before torch 1.9 the nodes do not tell."""
+        return any(getattr(node, "_saved_sparse", False) for node in self.nodes())
 
     def may_reach(self, leaves: list[torch.Tensor]) -> bool:
         wanted = set(map(id, leaves)).intersection(map(id, leaves) if self.inputs is None else self.inputs)
@@ -57,6 +94,12 @@ class Graph:
         return not any(root.detach().bool().any() for root in self._roots)
 
 
+def _node_of(root: Any) -> Any:
+    if not torch.is_tensor(root):
+        return root.node  # of a GradientEdge
+    return root.grad_fn or (accumulator_of(root) if isinstance(root, torch.nn.Parameter) else None)
+
+
 def _walk(stack: list[Any]) -> list[Any]:
     seen = {None, *stack}
     landmarks = []
@@ -72,8 +115,5 @@ def _walk(stack: list[Any]) -> list[Any]:
     return landmarks
 
 
-def _each(tensors: Any) -> Iterable[Any]:
-    if isinstance(tensors, dict):
-        return tensors.values()
-    single = isinstance(tensors, torch.Tensor) or hasattr(tensors, "node")
-    return [tensors] if single else tensors
+def _is_accumulator(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"

@@ -16,6 +16,7 @@ class LocalGradients:
         self.postpones: Callable[[torch.Tensor], bool] | None = None
         self._index = index
         self._slots: dict[int, None] = {}  # in the order they came
+        self._latest: list[int] = []
         self._postponed = 0  # a mask of those that wait so on some rank. It is agreed between the ranks
 
     def slots(self) -> list[int]:
@@ -24,6 +25,18 @@ class LocalGradients:
 
     def add(self, slots: Iterable[int]) -> None:
         self._slots.update(dict.fromkeys(slots))
+
+    def add_latest(self, slots: Collection[int]) -> None:
+        """Of a local backward that is running."""
+        self.add(slots)
+        self._latest += slots
+
+    def take_latest(self) -> list[int]:
+        latest, self._latest = self._latest, []
+        return latest
+
+    def clear(self) -> None:
+        self._slots.clear()
 
     def forget(self, slots: Iterable[int]) -> None:
         for slot in slots:

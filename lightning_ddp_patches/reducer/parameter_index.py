@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from .graph import Graph
+from .graph import Graph, name_of_function
 from .parameters import accumulator_of, can_have_gradient
 
 
@@ -24,13 +24,20 @@ class Reach(NamedTuple):
 
 
 class ParameterIndex:
-    def __init__(self, on_gradient: Callable[..., None]) -> None:
-        """`on_gradient` gets a slot, and the two arguments of a node's hook."""
+    def __init__(self) -> None:
         self.parameters: dict[int, torch.Tensor] = {}
-        self._on_gradient = on_gradient
+        self.ever_averaged = 0  # a mask of slots
+        self._on_gradient: Callable[..., None] | None = None
         self._slot_by_id: dict[int, int] = {}
         self._slot_by_node: dict[Any, int] = {}
         self._hooks: dict[int, tuple[Any, Any]] = {}  # by slot: the accumulator, and the hook's handle
+
+    def watch(self, on_gradient: Callable[..., None]) -> None:
+        """From now on `on_gradient` gets each gradient's slot, and the two arguments of a node's hook."""
+        accumulators = list(self._slot_by_node)  # which live only while they are held
+        self._on_gradient, self._hooks, self._slot_by_node = on_gradient, {}, {}
+        self.rehook(self.parameters)
+        del accumulators
 
     def __contains__(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._slot_by_id
@@ -66,6 +73,21 @@ class ParameterIndex:
         """Follow the accumulators that have changed, and return their slots."""
         return [slot for slot in slots if self._hook(slot)]
 
+    def is_reached_by(self, graph: Graph) -> bool:
+        """Like `reach(graph).visible`, but it looks no further than the first."""
+        if graph.inputs is not None:
+            return bool(self.reach(graph).visible)
+        return any(map(self._slot_by_node.__contains__, graph.nodes()))
+
+    def may_be_reached_by(self, graph: Graph) -> bool:
+        """Also through a Python `Function`, or a new accumulator."""
+        if graph.inputs is not None:
+            return any(map(self.holds_id, graph.inputs))
+        return any(
+            isinstance(node, BackwardCFunction) or id(getattr(node, "variable", None)) in self._slot_by_id
+            for node in graph.nodes()
+        )
+
     def reach(self, graph: Graph) -> Reach:
         landmarks = graph.landmarks()
         trail = list(map(self._slot_by_node.get, landmarks))
@@ -74,7 +96,7 @@ class ParameterIndex:
         if len(visible) < len(trail):
             for position, node in enumerate(landmarks):
                 if isinstance(node, BackwardCFunction):
-                    name = f"{type(node).__module__}.{type(node).__name__}"
+                    name = name_of_function(node)
                     functions.add(name)
                     trail[position] = -zlib.crc32(name.encode())
                 elif trail[position] is None:
@@ -92,12 +114,14 @@ class ParameterIndex:
             return False
         self._unhook(slot)
         if node is not None:
-            self._hooks[slot] = (node, node.register_hook(partial(self._on_gradient, slot)))
+            handle = node.register_hook(partial(self._on_gradient, slot)) if self._on_gradient else None
+            self._hooks[slot] = (node, handle)
             self._slot_by_node[node] = slot
         return True
 
     def _unhook(self, slot: int) -> None:
         if slot in self._hooks:
             node, handle = self._hooks.pop(slot)
-            handle.remove()
+            if handle:
+                handle.remove()
             del self._slot_by_node[node]

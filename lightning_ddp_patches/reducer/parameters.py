@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Collection, Iterator
+from typing import Any, Callable, Collection, Iterable, Iterator
 
 import torch
 
@@ -57,6 +57,52 @@ def separate_gradients(parameters: Collection[torch.Tensor]) -> None:
             parameter.grad = parameter.grad.clone()
         elif not parameter.grad.is_sparse:
             seen.add(parameter.grad.data_ptr())
+
+
+def sparse_tables(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The parameters for which torch's reducer expects a sparse gradient."""
+    tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    return [each.weight for each in module.modules() if isinstance(each, tables) and each.sparse]
+
+
+def empty_sparse_gradient(parameter: torch.Tensor, sparse_dim: int) -> torch.Tensor:
+    """Zeroing a sparse tensor changes its sparse dimensions, and gloo needs the same on every rank."""
+    indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
+    return torch.sparse_coo_tensor(indices, parameter.new_empty((0, *parameter.shape[sparse_dim:])), parameter.shape)
+
+
+@contextlib.contextmanager
+def hooked(parameter: torch.Tensor, hook: Callable[[Any], Any]) -> Iterator[None]:
+    had_hooks = parameter._backward_hooks is not None
+    with parameter.register_hook(hook):
+        yield
+    if not had_hooks and not parameter._backward_hooks:
+        parameter._backward_hooks = None  # or autograd would enter Python for it in every backward, to find none
+
+
+@contextlib.contextmanager
+def hooks_muted(tensors: Iterable[torch.Tensor], nodes: Iterable[Any] = ()) -> Iterator[None]:
+    """Those that were registered from Python."""
+    tables = [tensor._backward_hooks for tensor in tensors]
+    for node in nodes:
+        with node.register_hook(print) as handle:  # the one way to a node's hooks
+            tables.append(handle.hooks_dict_ref())
+    muted = [(table, dict(table)) for table in tables if table]
+    for table, _ in muted:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in muted:
+            table.update(hooks)
+
+
+def through_hooks(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """What the parameter's hooks make of a gradient."""
+    for hook in list((parameter._backward_hooks or {}).values()):
+        changed = hook(gradient)
+        gradient = gradient if changed is None else changed
+    return gradient
 
 
 def accumulator_of(parameter: torch.Tensor) -> Any:

@@ -14,15 +14,17 @@ from ..control.coordinator import Coordinator
 from ..control.roll_call import RollCall
 from ..patching.messages import PREFIX, complain
 from ..patching.overriding import override
-from ..patching.settings import read_mode
+from ..patching.settings import read_mode, wants_full_engine
 from ..patching.versions import Releases
 from ..torch_versions import torch_in
 from .autograd_hook import Driver
-from .backward_pass import Claim
 from .construction import verified_construction
-from .dynamic_reducer import Averaged, DynamicReducer
+from .driven_wrapper import DrivenWrapper, LastForward, is_driven
 from .eligibility import why_not_understood, why_tied_to_torch
-from .shim import CannotInstall, LastForward, ReducerShim, is_driven
+from .engine import Averaged, Claim, Evidence
+from .shim import CannotInstall
+from .torch_engine import TorchEngine
+from .tracing import log
 
 # There is no barrier here to tell a rank that is late from one that never calls.
 _SECONDS_FOR_ALL_TO_CALL = 300.0
@@ -31,27 +33,26 @@ _left_stock: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _PlainDriver(Driver):
-    def __init__(self, shim: ReducerShim, reducer: DynamicReducer) -> None:
-        super().__init__(reducer)
-        self._shim = shim
-
     @override
     def claim(self) -> Claim:
         # As on stock, `no_sync` counts as it stood at `forward`. With no `forward`, it counts as it stands.
-        last_forward = self._shim.last_forward
+        last_forward = self.driven.last_forward
         if last_forward is LastForward.NONE:
-            return Claim.IF_REACHED if getattr(self._shim.wrapper, "require_backward_grad_sync", False) else Claim.NEVER
+            return (
+                Claim.IF_REACHED if getattr(self.driven.wrapper, "require_backward_grad_sync", False) else Claim.NEVER
+            )
         return Claim.IF_REACHED if last_forward is LastForward.ARMED else Claim.NEVER
 
     @override
     def after_synchronising(self, averaged: Averaged) -> None:
-        self._shim.disarm()
+        self.driven.disarm()
 
     @override
     def after_local_backward(self, slots: list[int]) -> None:
         # One who runs it outside the block counts on `forward`, and may have more such backwards to come.
-        if slots and self._shim.last_forward is LastForward.LOCAL and not self._shim.wrapper.require_backward_grad_sync:
-            self._shim.disarm()
+        driven = self.driven
+        if slots and driven.last_forward is LastForward.LOCAL and not driven.wrapper.require_backward_grad_sync:
+            driven.disarm()
 
 
 def patch(ddp: Any, version: str) -> None:
@@ -66,13 +67,14 @@ def patch(ddp: Any, version: str) -> None:
     reason = why_tied_to_torch(ddp) if torch_in(Releases("1.7")) else "it needs torch 1.7 or later"
     if reason:
         _refuse(reason)
-    coordinator = _meet(ddp, version, is_strict=mode == "strict")
+    evidence = Evidence.SETTING if wants_full_engine() else None
+    coordinator = _meet(ddp, repr((version, evidence)), is_strict=mode == "strict")
     if coordinator is None:
         _left_stock.add(ddp)
         return
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(coordinator.close)
-        _drive(ddp, coordinator).on_uninstall.enter_context(on_failure.pop_all())
+        _drive(ddp, coordinator, evidence).on_uninstall.enter_context(on_failure.pop_all())
 
 
 def _excuse_this_rank(ddp: Any) -> None:
@@ -85,8 +87,8 @@ def _excuse_this_rank(ddp: Any) -> None:
             roll_call.leave()
 
 
-def _meet(ddp: Any, version: str, is_strict: bool) -> Coordinator | None:
-    roll_call = RollCall(ddp.process_group, "patch_ddp", version)
+def _meet(ddp: Any, settings: str, is_strict: bool) -> Coordinator | None:
+    roll_call = RollCall(ddp.process_group, "patch_ddp", settings)
     roll_call.answer()
     is_complete, complaint = roll_call.attendance(_SECONDS_FOR_ALL_TO_CALL)
     if is_complete:
@@ -101,25 +103,32 @@ def _meet(ddp: Any, version: str, is_strict: bool) -> Coordinator | None:
     return None
 
 
-def _drive(ddp: Any, coordinator: Coordinator) -> ReducerShim:
+def _drive(ddp: Any, coordinator: Coordinator, evidence: Evidence | None) -> DrivenWrapper:
     reason = coordinator.first_objection(why_not_understood(ddp))
     if reason:
         _refuse(reason)
-    shim = ReducerShim(ddp, verified_construction(ddp, coordinator), on_conflict=_refuse)
+    driven = DrivenWrapper(ddp, on_conflict=_refuse, on_full_engine=_announce_full_engine)
     try:
-        driver = _PlainDriver(shim, shim.install(coordinator))
+        driven.install(verified_construction(ddp, coordinator), coordinator, evidence)
     except CannotInstall as error:
         _refuse(str(error))
+    driver = _PlainDriver(driven)
     driver.start()
-    shim.on_uninstall.callback(driver.stop)
-    shim.on_uninstall.callback(weakref.finalize(ddp, _uninstall_at_home, shim, os.getpid()).detach)
-    return shim
+    driven.on_uninstall.callback(driver.stop)
+    driven.on_uninstall.callback(weakref.finalize(ddp, _uninstall_at_home, driven, os.getpid()).detach)
+    return driven
 
 
-def _uninstall_at_home(shim: ReducerShim, home: int) -> None:
+def _announce_full_engine(reason: str) -> None:
+    log.info("the full engine averages this wrapper's gradients: %s", reason)
+
+
+def _uninstall_at_home(driven: DrivenWrapper, home: int) -> None:
     """A forked loader worker collects its rank's garbage too, but has none of its threads."""
     if os.getpid() == home:
-        shim.uninstall()
+        if isinstance(driven.engine, TorchEngine):
+            driven.engine.wait_for_notice()
+        driven.uninstall()
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..control.bits import both_ways, is_unanimous, mask_of, members_of
 from ..control.coordinator import Coordinator, Result
 from ..control.standings import Operation
-from .backward_pass import BackwardPass, Claim
+from .backward_pass import BackwardPass
 from .layout import Layout
 from .prediction import GradientPredictor, Plan, PlanHistory
 from .tracing import log, phase
@@ -54,13 +54,9 @@ class Planner:
 
     def is_sure_to_synchronise(self, backward: BackwardPass) -> bool:
         reach = backward.reach
-        if backward.claim is Claim.ALWAYS or reach is None:
-            return backward.claim is Claim.ALWAYS
-        # A rank must not enter a collective inside backward while the others wait for it in a vote.
-        may_block = self.has_collectives and reach.functions and backward.graph.inputs is None
-        if may_block and backward.claim is Claim.IF_REACHED_OR_PLACEHOLDER:
+        if backward.is_awaited(bool(reach and reach.functions), self.has_collectives):
             return True
-        return bool(reach.visible or self._predictor.expect(reach))
+        return bool(reach and (reach.visible or self._predictor.expect(reach)))
 
     def may_hide_gradients(self, backward: BackwardPass) -> bool:
         return backward.reach is not None and self._predictor.may_hide_gradients(backward.reach)

@@ -6,7 +6,6 @@ that reaches no parameter. We average what backward really touched.
 
 from ...fit.listener import override
 from ...patching.versions import Releases
-from ...reducer.backward_pass import Claim
 from ..patch import Patch
 
 
@@ -16,6 +15,5 @@ class AutomaticBackward(Patch):
     releases = Releases("1.0")
 
     @override
-    def claim(self) -> Claim:
-        # Every rank runs one backward a step, so even one that reaches no parameter has its partners.
-        return Claim.ALWAYS if self.fit.is_automatic else Claim.NEVER
+    def drives_backward(self) -> bool:
+        return self.fit.is_automatic

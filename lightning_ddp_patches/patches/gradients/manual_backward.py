@@ -23,9 +23,8 @@ from ...patching.messages import warn
 from ...patching.targets import Target
 from ...patching.versions import Releases
 from ...reducer.autograd_hook import Driver
-from ...reducer.backward_pass import Claim
 from ...reducer.checksum import checksum
-from ...reducer.dynamic_reducer import Averaged, DynamicReducer
+from ...reducer.engine import Averaged, Engine
 from ...reducer.parameters import parameters_of, separate_gradients
 from ..patch import Patch
 
@@ -51,12 +50,12 @@ class ManualBackward(Patch):
         super().__init__(fit)
         self._seen = _Seen()
         self._has_averaged_bare = False
-        self._forget_reducer()
+        self._forget_engine()
 
-    def _forget_reducer(self) -> None:
+    def _forget_engine(self) -> None:
         # Masks of slots.
         self._bare = 0  # local, though the user never asked for that
-        self._fresh = 0  # averaged since their optimizer's last step
+        self._fresh = 0  # averaged in this batch, and since their optimizer's last step
         self._overdue = 0  # made local by the user, and then passed over by an empty backward
         self._empty_backwards = 0  # since the last optimizer step
         # What this rank has found that it does alone. Asking the others again would only cost time.
@@ -69,16 +68,18 @@ class ManualBackward(Patch):
         return [*fit_targets(seams), _MANUAL_BACKWARD]
 
     @override
-    def claim(self) -> Claim:
-        return Claim.NEVER if self.fit.is_automatic else Claim.IF_REACHED_OR_PLACEHOLDER
+    def drives_backward(self) -> bool:
+        return not self.fit.is_automatic
 
     @override
-    def on_reducer_installed(self, reducer: DynamicReducer) -> None:
-        self._forget_reducer()
+    def on_engine_installed(self, engine: Engine) -> None:
+        self._forget_engine()
 
     @override
     def on_training_step(self) -> None:
-        self._seen.manual_in_this_batch = False
+        # The last batch may have skipped its optimizer's step, so that cannot be the only thing to clear these.
+        self._seen.manual_in_this_batch = self._seen.manual_since_last_step = False
+        self._fresh = 0
 
     @override
     def on_backward_start(self, is_local: bool) -> None:
@@ -88,14 +89,14 @@ class ManualBackward(Patch):
     def on_empty_backward(self) -> None:
         if self.fit.driver and not self._has_own_backwards:
             self._empty_backwards += 1
-            self._overdue |= mask_of(self.fit.driver.reducer.local.slots())
+            self._overdue |= mask_of(self.fit.driver.engine.local.slots())
 
     @override
     def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
         self._seen.last_was_local = is_local
         if self.fit.driver and not is_local:
             # In a step without `manual_backward`, this is the backward that ends an accumulation.
-            self._bare |= mask_of(slots if self._seen.manual_since_last_step else self.fit.driver.reducer.local.slots())
+            self._bare |= mask_of(slots if self._seen.manual_since_last_step else self.fit.driver.engine.local.slots())
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
@@ -106,31 +107,31 @@ class ManualBackward(Patch):
         driver = self.fit.driver
         if not driver:
             return
-        if driver.reducer.is_suspended:
+        if driver.engine.is_suspended:
             driver.flush()
         parameters = parameters_of(optimizer)
-        slots = driver.reducer.index.slots(parameters)
-        outsiders = driver.reducer.admission.trainable_among(parameters) if len(slots) < len(parameters) else []
+        slots = driver.engine.index.slots(parameters)
+        outsiders = driver.engine.admission.trainable_among(parameters) if len(slots) < len(parameters) else []
         if not slots and not outsiders:
             return
         if not closure_to_come:
             self._make_up_for_empty_backwards(driver)
         self._average_what_is_left(driver, slots, outsiders, closure_to_come)
         if not closure_to_come:
-            driver.reducer.coordinator.advance()
+            driver.engine.coordinator.advance()
 
     @override
     def on_optimizer_stepped(self, optimizer: Any) -> None:
         self._seen.manual_since_last_step = False
         if self.fit.driver:
-            self._fresh &= ~mask_of(self.fit.driver.reducer.index.slots(parameters_of(optimizer)))
+            self._fresh &= ~mask_of(self.fit.driver.engine.index.slots(parameters_of(optimizer)))
 
     def _settled(self, mask: int) -> None:
         self._bare, self._overdue, self._fresh = self._bare & ~mask, self._overdue & ~mask, self._fresh | mask
 
     def _make_up_for_empty_backwards(self, driver: Driver) -> None:
         """One that reached no parameter was an inner loop of this rank's, or else other ranks still wait for it."""
-        coordinator = driver.reducer.coordinator
+        coordinator = driver.engine.coordinator
         while self._empty_backwards:
             self._empty_backwards -= 1
             result, row, _ = coordinator.ask(Operation.EMPTY_BACKWARD, bool(self._overdue))
@@ -143,36 +144,36 @@ class ManualBackward(Patch):
     def _average_what_is_left(
         self, driver: Driver, slots: list[int], outsiders: list[str], closure_to_come: bool
     ) -> None:
-        reducer = driver.reducer
-        bare = self._bare_slots(reducer, slots, closure_to_come)
-        is_postponed = reducer.local.is_postponed(mask_of(slots)) and not closure_to_come
-        has_applicants = bool(outsiders) and not reducer.admission.applicants().keys().isdisjoint(outsiders)
+        engine = driver.engine
+        bare = self._bare_slots(engine, slots, closure_to_come)
+        is_postponed = engine.local.is_postponed(mask_of(slots)) and not closure_to_come
+        has_applicants = bool(outsiders) and not engine.admission.applicants().keys().isdisjoint(outsiders)
         is_due = is_postponed or (has_applicants and not self._seen.last_was_local)
         # A rank with nothing to average must still vote, unless all ranks know that Lightning ran the backward.
         if not (bare or is_due or not self._seen.manual_since_last_step):
             return
         subject = min(slots) if slots else zlib.crc32(min(outsiders).encode())
-        result = self._ask_about_step(reducer, subject, bare, is_due)
+        result = self._ask_about_step(engine, subject, bare, is_due)
         if result:
             has_bare, is_due_somewhere, checksums = result.words
             differs = bool(has_bare) and (self._has_averaged_bare or not is_unanimous(checksums))
             if differs or is_due_somewhere:
                 self._average(driver, slots, bare, differs)
                 return
-        reducer.local.forget(bare)
+        engine.local.forget(bare)
         self._settled(mask_of(bare))
 
-    def _ask_about_step(self, reducer: DynamicReducer, subject: int, bare: list[int], is_due: bool) -> Result | None:
+    def _ask_about_step(self, engine: Engine, subject: int, bare: list[int], is_due: bool) -> Result | None:
         """None if this rank steps the optimizer alone."""
         question = (subject, bool(bare))
         if self._unanswered[question] >= _TRIES_ALONE:
             return None
         # Users average by hand too. Once the ranks' gradients have differed, there is no need to look again.
-        sums = [] if self._has_averaged_bare else [checksum(reducer.index.parameters[slot].grad) for slot in bare]
+        sums = [] if self._has_averaged_bare else [checksum(engine.index.parameters[slot].grad) for slot in bare]
         # Where `manual_backward` has just had the ranks together, one that does not follow soon is not merely slow.
         were_together = self._seen.manual_in_this_batch and not self._seen.last_was_local
         was_answered = self._unanswered.get(question) == 0
-        result, *_ = reducer.coordinator.ask(
+        result, *_ = engine.coordinator.ask(
             Operation.OPTIMIZER_STEP,
             *(bool(bare), is_due, both_ways(hash((*bare, *sums)))),
             subject=subject,
@@ -182,20 +183,20 @@ class ManualBackward(Patch):
         self._unanswered[question] = 0 if result else self._unanswered[question] + 1
         return result
 
-    def _bare_slots(self, reducer: DynamicReducer, slots: list[int], closure_to_come: bool) -> list[int]:
+    def _bare_slots(self, engine: Engine, slots: list[int], closure_to_come: bool) -> list[int]:
         mask = mask_of(slots)
         has_run = self._seen.manual_in_this_batch or self._seen.manual_since_last_step
-        if not has_run and not closure_to_come and not mask & (self._fresh | mask_of(reducer.local.slots())):
+        if not has_run and not closure_to_come and not mask & (self._fresh | mask_of(engine.local.slots())):
             # Assigned by hand, say from `torch.autograd.grad`.
-            return reducer.index.with_gradient(slots) if self.fit.wrapper.require_backward_grad_sync else []
-        return reducer.index.with_gradient(members_of(self._bare & mask))
+            return engine.index.with_gradient(slots) if self.fit.wrapper.require_backward_grad_sync else []
+        return engine.index.with_gradient(members_of(self._bare & mask))
 
     def _average(self, driver: Driver, slots: list[int], bare: list[int], had_bare: bool) -> None:
-        reducer = driver.reducer
-        separate_gradients([reducer.index.parameters[slot] for slot in bare])
-        reducer.local.add(bare)
+        engine = driver.engine
+        separate_gradients([engine.index.parameters[slot] for slot in bare])
+        engine.local.add(bare)
         driver.flush(only=set(slots))
-        reducer.local.settle(mask_of(slots))
+        engine.local.settle(mask_of(slots))
         if had_bare and not self._has_averaged_bare and self.fit.trainer.is_global_zero:
             warn(
                 "an optimizer is about to use gradients that did not come from self.manual_backward(loss), as after "

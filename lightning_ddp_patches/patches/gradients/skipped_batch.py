@@ -17,6 +17,7 @@ from ...fit.seams import Seams, fit_targets
 from ...patching.targets import Target
 from ...patching.versions import Releases
 from ...reducer.autograd_hook import Driver
+from ...reducer.driven_wrapper import LastForward
 from ..patch import Patch
 
 _NONE = object()  # carries a None past Lightning's check
@@ -67,11 +68,11 @@ class SkippedBatch(Patch):
 
     def _others_have_a_loss(self, driver: Driver) -> bool:
         """In a backward that synchronises."""
-        if not self.fit.wrapper.require_backward_grad_sync:
+        if driver.driven.last_forward is not LastForward.ARMED:
             return False
-        reducer = driver.reducer
-        has_gradients = bool(reducer.local.slots() or reducer.admission.applicants())
-        all_skip, row, _ = reducer.coordinator.ask(Operation.SKIPPED_BATCH, has_gradients)
+        engine = driver.engine
+        has_gradients = bool(engine.local.slots() or engine.admission.applicants())
+        all_skip, row, _ = engine.coordinator.ask(Operation.SKIPPED_BATCH, has_gradients)
         if all_skip and any(all_skip.words):
             driver.flush()  # the optimizer still steps, on what earlier batches accumulated
         # A last batch that only this rank has is no harm if it is skipped.

@@ -1,7 +1,7 @@
 """A rank that stops by itself leaves the others waiting for its gradients.
 
-Its request travels with the vote that ends a backward. One that comes after that vote is held back until the
-next, or until the epoch ends, unless every rank makes it at the same point.
+Its request travels with the next backward's notice or vote, and is held back until all ranks have read that, or
+until the epoch ends, unless every rank makes it at the same point.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ...fit.listener import override
 from ...fit.seams import Seams, fit_targets
 from ...patching.targets import Target
 from ...patching.versions import Releases
-from ...reducer.dynamic_reducer import Averaged
+from ...reducer.engine import Averaged
 from ..patch import Patch
 
 _STOP, _END_EPOCH = 1, 2
@@ -42,6 +42,7 @@ class StopTogether(Patch):
         super().__init__(fit)
         self._held = 0  # this rank's requests, which the others have yet to hear
         self._agreed = 0
+        self._has_settled = False  # a request since the last backward, whose notices may still carry it
 
     @staticmethod
     @override
@@ -61,7 +62,8 @@ class StopTogether(Patch):
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
-        if self.fit.in_lockstep:
+        is_outdated, self._has_settled = averaged.is_delayed and self._has_settled, False
+        if self.fit.in_lockstep and not is_outdated:
             self._grant(averaged.vote.flags)
 
     @override
@@ -79,6 +81,7 @@ class StopTogether(Patch):
                 self._held, fit.trainer.should_stop = self._held | _STOP, False
         self._held &= ~_END_EPOCH
         self._agreed &= ~_END_EPOCH
+        self._has_settled = True
 
     def _requests(self) -> int:
         return self._held | (_STOP if self.fit.trainer.should_stop and not self._agreed & _STOP else 0)
@@ -86,6 +89,7 @@ class StopTogether(Patch):
     def _grant(self, requests: int) -> None:
         self._held &= ~requests
         self._agreed |= requests
+        self._has_settled |= bool(requests)
         if requests & _STOP:
             self.fit.trainer.should_stop = True
 
@@ -115,6 +119,7 @@ class StopTogether(Patch):
         fit, patience = self.fit, math.inf if self.fit.driver else _SECONDS_WITH_TORCHS_REDUCER
         if not fit.in_lockstep or fit.coordinator.ask(Operation.STOP, subject=request, patience=patience).result:
             self._agreed |= request
+            self._has_settled = True
             return True
         self._held |= request
         return False

@@ -59,7 +59,7 @@ class UnevenInputs(Patch):
     def on_backward_start(self, is_local: bool) -> None:
         epoch = self._epoch
         if epoch and epoch.is_uneven and not self._stand_in.is_idle and self.fit.driver:
-            parameters = {} if self.fit.is_automatic else self.fit.driver.reducer.index.parameters
+            parameters = {} if self.fit.is_automatic else self.fit.driver.engine.index.parameters
             cleared = cleared_gradients({slot: each.grad for slot, each in parameters.items()})
             self.fit.coordinator.show(Operation.BACKWARD_NOTICE, detail=cleared)
 

@@ -93,18 +93,18 @@ class HandOver:
             group.update(settings)
         for number in state.get("stepped", ()):
             optimizer = fit.optimizers()[number]
-            assert fit.driver, "an epoch is evened out only with our reducer"
-            fit.driver.reducer.local.forget(fit.driver.reducer.index.slots(parameters_of(optimizer)))
+            assert fit.driver, "an epoch is evened out only with an engine of ours"
+            fit.driver.engine.local.forget(fit.driver.engine.index.slots(parameters_of(optimizer)))
             fit.tell.on_optimizer_stepped(optimizer)
         if "cleared" in state and fit.driver:
             # As `zero_grad` left them on the others, for this rank's next real step.
             cleared, absent = set(members_of(state["cleared"])), set(members_of(state["absent"]))
-            for slot in averaged.keys() - fit.driver.reducer.local.slots():
+            for slot in averaged.keys() - fit.driver.engine.local.slots():
                 if slot in cleared or averaged[slot].grad is None:
                     averaged[slot].grad = None if slot in absent else torch.zeros_like(averaged[slot])
 
     def _averaged(self) -> dict[int, torch.Tensor]:
-        return dict(self._fit.driver.reducer.index.parameters) if self._fit.driver else {}
+        return dict(self._fit.driver.engine.index.parameters) if self._fit.driver else {}
 
     def _frozen(self) -> dict[str, torch.Tensor]:
         wrapper = self._fit.wrapper

@@ -11,12 +11,12 @@ from ....control.standings import Operation, Row, Standing
 from ....fit.fit import Fit, hook_call, lineage
 from ....patching.messages import PREFIX
 from ....patching.wrapping import Wraps
-from ....reducer.dynamic_reducer import DynamicReducer
+from ....reducer.engine import Engine
 from ....reducer.parameters import parameters_of
 from ....torch_versions import never_compiled
 
 _ROUNDS_IN_A_COLLECTIVE = 24  # one a heartbeat
-_BACKWARDS = (Operation.BACKWARD_START, Operation.BACKWARD_END)
+_BACKWARDS = (Operation.BACKWARD_START, Operation.BACKWARD_END, Operation.BACKWARD)
 _OWN_COLLECTIVES = "the other ranks' training_step has a collective of its own, such as all_gather"
 
 
@@ -81,21 +81,21 @@ class StandIn:
 
     def _answer_manual_step(self) -> None:
         driver, coordinator = self._fit.driver, self._fit.coordinator
-        assert driver, "an epoch is evened out only with our reducer"
-        reducer, was_told = driver.reducer, False
+        assert driver, "an epoch is evened out only with an engine of ours"
+        engine, was_told = driver.engine, False
         while True:
             seen = self._wait_for(*_BACKWARDS, Operation.BACKWARD_NOTICE, Operation.OPTIMIZER_STEP)
             if not seen:
                 return
             for each in seen:
                 if each.operation is Operation.BACKWARD_NOTICE:
-                    self._clear(reducer, members_of(each.detail))
+                    self._clear(engine, members_of(each.detail))
                     was_told = True
             operations = {each.operation: each for each in seen}
             if not operations.keys().isdisjoint(_BACKWARDS):
                 if not was_told:  # of a bare backward, or of one that began before this rank ran out
                     stepped = [each for optimizer in self._stepped.values() for each in parameters_of(optimizer)]
-                    self._clear(reducer, reducer.index.slots(stepped))
+                    self._clear(engine, engine.index.slots(stepped))
                 driver.flush()
                 was_told = False
                 self._stepped.clear()
@@ -106,10 +106,10 @@ class StandIn:
                 )
 
     @staticmethod
-    def _clear(reducer: DynamicReducer, slots: list[int]) -> None:
+    def _clear(engine: Engine, slots: list[int]) -> None:
         """What this rank has accumulated from its own batches still counts."""
-        for slot in set(slots).difference(reducer.local.slots()) & reducer.index.parameters.keys():
-            reducer.index.parameters[slot].grad = None
+        for slot in set(slots).difference(engine.local.slots()) & engine.index.parameters.keys():
+            engine.index.parameters[slot].grad = None
 
     def _wait_for(self, *operations: Operation) -> list[Standing]:
         """The standings of ranks that are at one of these in this step. Empty when they have left the step."""
@@ -134,7 +134,7 @@ class StandIn:
         fit = self._fit
         if any(isinstance(each, torch.nn.SyncBatchNorm) and each.training for each in fit.module.modules()):
             self._refuse("SyncBatchNorm needs a batch on every rank")
-        if fit.driver and fit.driver.reducer.has_collectives:
+        if fit.driver and fit.driver.engine.has_collectives:
             self._refuse("backward has collectives of its own")
         kinds = " ".join(map(lineage, fit.optimizers()))
         if "LBFGS" in kinds or (not fit.is_automatic and ("ZeroRedundancy" in kinds or "OSS" in kinds)):

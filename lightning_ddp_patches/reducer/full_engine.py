@@ -1,91 +1,73 @@
-"""One wrapper's gradients, from `begin` through `send_rest` to `finish` of each backward."""
+"""The full engine: a reducer in Python that hears of each gradient, and votes on what every backward touched."""
 
 from __future__ import annotations
 
 import contextlib
 import zlib
 from functools import partial
-from typing import Any, Callable, Collection, NamedTuple, Sequence
+from typing import Any, Collection
 
 import torch
 
 from ..control.bits import both_ways, is_unanimous, mask_of, members_of
-from ..control.coordinator import Coordinator, Result
 from ..control.standings import Operation
 from ..patching.messages import PREFIX, ranks_in_words
+from ..patching.overriding import override
 from ..torch_versions import is_capturing_cuda_graph, of_accelerator
-from .admission import Admission
-from .backward_pass import BackwardPass, Claim, State
+from .backward_pass import BackwardPass
 from .buckets import Bucket, Transport
-from .construction import Construction
 from .delivery import Delivery
+from .engine import CANNOT_CAPTURE, Averaged, Claim, Engine, Parts, State
 from .graph import Graph
-from .local_gradients import LocalGradients
-from .parameter_index import ParameterIndex, Reach
+from .parameter_index import Reach
 from .planner import Planner
 from .streams import GradientStreams
 from .tracing import log, phase
 from .votes import EndVote
 
 
-class Averaged(NamedTuple):
-    """What a synchronising backward came to. It is the same on every rank."""
-
-    mask: int  # of the slots that were averaged
-    same_gradients: bool  # every rank had the same ones
-    vote: Result
-
-
-class DynamicReducer:
-    def __init__(
-        self,
-        ddp: Any,
-        construction: Construction,
-        coordinator: Coordinator,
-        transport: Transport,
-        optimizers: Callable[[], Sequence[Any]],
-        admits_parameters: bool,
-    ) -> None:
-        self.coordinator, self.transport = coordinator, transport
-        self.on_local_gradient: Callable[[int], None] = lambda slot: None  # set by whoever drives the wrapper
-        self.ever_averaged = 0  # a mask of slots
-        self.index = ParameterIndex(self._on_gradient)
-        self.index.add(construction.averaged.values())
-        self.local = LocalGradients(self.index)
-        self.admission = Admission(ddp, self.index, construction.names, optimizers, admits_parameters)
-        self._delivery = Delivery(ddp, coordinator, self.index, optimizers)
+class FullEngine(Engine):
+    def __init__(self, ddp: Any, parts: Parts, transport: Transport) -> None:
+        super().__init__(parts)
+        self.transport = transport
+        self._delivery = Delivery(ddp, self.coordinator, self.index, parts.optimizers)
         self.layout = self._delivery.layout
-        self._planner = Planner(coordinator, self.layout, transport.as_views, ddp.find_unused_parameters)
+        self._planner = Planner(self.coordinator, self.layout, transport.as_views, ddp.find_unused_parameters)
         current_stream = of_accelerator(ddp.device, "current_stream")
         self._streams = GradientStreams(partial(current_stream, ddp.device)) if current_stream else None
         self._running: BackwardPass | None = None
         self._suspended: BackwardPass | None = None
         self._parameters_moved = False  # to another type or device, and the other ranks have yet to hear of it
+        self.index.watch(self._on_gradient)
 
     @property
+    @override
     def is_running(self) -> bool:
         return self._running is not None
 
     @property
+    @override
     def is_suspended(self) -> bool:
-        """Backward raised here, and the other ranks wait for another try."""
         return self._suspended is not None
 
     @property
+    @override
     def has_collectives(self) -> bool:
-        """Some backward has had collectives of its own, as far as the group's counter tells."""
+        """As far as the group's counter tells."""
         return self._planner.has_collectives and self.coordinator.counts_collectives
 
+    @override
     def sees(self, graph: Graph) -> bool:
         return bool(self._reach(graph).visible)
 
+    @override
     def flush(self, only: Collection[int] | None = None) -> Averaged:
-        """A synchronising backward with no graph: average the local gradients."""
         self._parameters_moved |= self.layout.is_outdated  # with no graph, nothing else would show it
         backward = self.begin(Graph(), Claim.ALWAYS, only=only)
         self.send_rest(backward)
         return self.finish(backward)
 
+    @override
     def begin(
         self, graph: Graph, claim: Claim, has_company: bool = False, only: Collection[int] | None = None
     ) -> BackwardPass:
@@ -103,8 +85,8 @@ class DynamicReducer:
         self._running = backward
         return backward
 
+    @override
     def send_rest(self, backward: BackwardPass) -> None:
-        """Backward has ended. If it concerns the other ranks, send the planned buckets that are left."""
         self._running = None
         self._find_unseen_gradients(backward)
         backward.had_collectives = backward.has_company or self._may_have_had_collectives(backward)
@@ -113,13 +95,11 @@ class DynamicReducer:
             log.debug("a backward reached no parameter, and stays local")
             return
         if is_capturing_cuda_graph():
-            raise RuntimeError(
-                f"{PREFIX}a synchronising backward cannot be captured in a CUDA graph, because the ranks vote in it. "
-                "Set LIGHTNING_DDP_PATCHES_SKIP=manual_backward,automatic_backward, or leave patch_ddp out."
-            )
+            raise RuntimeError(CANNOT_CAPTURE)
         self._commit(backward)
         backward.send_rest()
 
+    @override
     def finish(self, backward: BackwardPass) -> Averaged:
         """Agree on what backward really touched, send what the plan missed, and write the averages."""
         self._suspended = None
@@ -137,10 +117,11 @@ class DynamicReducer:
         backward.state = State.FINISHED
         averaged = vote.dense | vote.sparse
         self.local.settle(averaged, vote.postponed)
-        self.ever_averaged |= averaged
+        self.index.ever_averaged |= averaged
         self._planner.learn(backward, vote, result, layout_changed=self.layout.buckets is not buckets_before)
         return Averaged(averaged, is_unanimous(vote.gradients), result)
 
+    @override
     def abort(self, backward: BackwardPass, error: BaseException) -> None:
         """Backward raised here. Keep the collectives in order, and leave the vote to this rank's next try."""
         self._running = None
@@ -159,8 +140,8 @@ class DynamicReducer:
         backward.state, backward.graph, self._suspended = State.SUSPENDED, Graph(), backward
         log.debug("backward raised %r. The next one takes its place", error)
 
+    @override
     def close(self) -> None:
-        self.index.remove(self.index.parameters)
         self.layout.clear()
         self._running = self._suspended = None
 
@@ -174,8 +155,7 @@ class DynamicReducer:
             if len(backward.arrivals) >= backward.next_look:
                 backward.look()
         else:
-            self.local.add((slot,))
-            self.on_local_gradient(slot)
+            self.local.add_latest((slot,))
 
     def _send(self, bucket: Bucket, is_last: bool) -> None:
         if self._streams:
@@ -277,7 +257,7 @@ class DynamicReducer:
             changes = self.admission.agree(self.coordinator)
             self.layout.evict(members_of(changes.dropped))
             self.local.settle(changes.dropped)
-            self.ever_averaged &= ~changes.dropped
+            self.index.ever_averaged &= ~changes.dropped
             done &= ~changes.dropped
             vote = vote.with_changes(changes.dropped, changes.dense, changes.sparse)
         self._delivery.second_wave(backward, vote, done, self.transport)

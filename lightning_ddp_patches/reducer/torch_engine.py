@@ -1,0 +1,438 @@
+"""The default engine. torch's reducer averages, and we step in only on a rank whose backward surprises it.
+
+Whatever happens on one rank, its peers see the usual buckets in the usual order, and then its notice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any, Collection
+
+import torch
+
+from ..control.bits import both_ways, is_unanimous, mask_of
+from ..control.standings import Operation
+from ..patching.messages import first_few, warn
+from ..patching.overriding import override
+from ..torch_versions import has_trained_statically, is_capturing_cuda_graph, is_static
+from .comm_hooks import hook_label
+from .engine import CANNOT_CAPTURE, USE_FULL_ENGINE, Averaged, Claim, Engine, Evidence, NeedsFullEngine, Parts, State
+from .graph import Graph
+from .notices import Holding, Notices
+from .outlook import Outlook
+from .torch_pass import TorchPass, sum_of
+from .torch_reducer import TorchReducer
+from .tracing import log, phase
+from .tripwires import CollectiveWatch, FunctionWatch
+
+_EVIDENCE = list(Evidence)
+
+
+class TorchEngine(Engine):
+    def __init__(self, ddp: Any, parts: Parts, is_heard: bool) -> None:
+        """`is_heard` if the wrapper's reducer has its hooks on the parameters of `parts`."""
+        super().__init__(parts)
+        self._is_running = False
+        self._wrapper = weakref.ref(ddp)
+        self._slots = list(self.index.parameters)
+        self._mask_of_healthy = mask_of(self._slots)
+        self._reducer = TorchReducer(ddp, list(self.index.parameters.values())) if is_heard else None
+        self._notices = Notices(ddp.process_group, ddp.device, len(self._slots))
+        self._outlook = Outlook(self.coordinator, self._notices, on_cpu=ddp.device.type == "cpu")
+        self._functions = FunctionWatch()
+        self._forwards = 0  # that would have armed the reducer, since the last synchronising backward
+        self._is_first = True
+        self._had_trained_statically = has_trained_statically(ddp)
+        self._statically_unused: list[int] = []
+        self._last_reached: set[int] = set()  # by the last backward, if that was not all
+        # After a backward that raised.
+        self._has_committed = self._is_left_armed = self._buckets_have_left = False
+        if not self._reducer or not self._reducer.has_room_for_all():
+            self._outlook.note(Evidence.MISFIT)
+
+    @property
+    @override
+    def is_running(self) -> bool:
+        return self._is_running
+
+    @property
+    @override
+    def is_suspended(self) -> bool:
+        return self._has_committed and not self._is_running
+
+    @property
+    @override
+    def has_collectives(self) -> bool:
+        return self._outlook.has_collectives
+
+    def rebuild_for_forward(self) -> bool:
+        """Returns whether the buckets are new since the last `forward`."""
+        if not self._reducer or self._is_left_armed or self._outlook.agreed_evidence:
+            return False
+        self._reducer.rebuild_buckets()
+        has_rebuilt, self._reducer.has_rebuilt = self._reducer.has_rebuilt, False
+        return has_rebuilt
+
+    def note_forward(self) -> None:
+        self._forwards += 1
+
+    @override
+    def sees(self, graph: Graph) -> bool:
+        return self.index.is_reached_by(graph)
+
+    @override
+    def before_local_backward(self, graph: Graph) -> None:
+        super().before_local_backward(graph)
+        if self.index.may_be_reached_by(graph):
+            if self._is_left_armed:
+                self._abandon_failed_backward()
+            if self._is_static:
+                self._outlook.note(Evidence.NOT_STATIC)
+            self.local.add_latest(self._slots)
+
+    @override
+    def flush(self, only: Collection[int] | None = None) -> Averaged:
+        backward = self.begin(Graph(), Claim.ALWAYS)
+        self.send_rest(backward)
+        return self.finish(backward)
+
+    @override
+    def begin(self, graph: Graph, claim: Claim, has_company: bool = False) -> TorchPass:
+        if not is_capturing_cuda_graph():
+            self._outlook.catch_up()
+        backward = TorchPass(graph, claim, has_company, self.index, self._is_static)
+        if self._is_left_armed:
+            self._begin_again(backward)
+        elif self._is_routine(backward) and self.index.is_reached_by(graph):
+            self._commit(backward)
+            self._arm(backward)
+        else:
+            self._examine(backward)
+        backward.collectives_before = self.coordinator.count_collectives()
+        self._is_running = True
+        return backward
+
+    @override
+    def send_rest(self, backward: TorchPass) -> None:
+        self._stop_watching(backward)
+        if backward.state is State.TENTATIVE:
+            if not backward.reached and not self.admission.is_trained_everywhere(backward.graph, self.coordinator):
+                backward.state = State.DISCARDED
+                log.debug("a backward reached no parameter, and stays local")
+                return
+            self._commit(backward, wants_to_hold=True)
+        if backward.evidence:
+            return
+        if self._awaits_first_static_backward:
+            self._end_first_static_backward(backward)
+        elif not backward.is_armed:
+            self._feed(backward)
+        elif self._may_be_unfinished(backward):
+            self._complete(backward)
+        else:
+            self._outlook.note_armed_backward(self.coordinator.count_collectives() - backward.collectives_before)
+        if backward.has_reentered and not self._is_static:
+            self._outlook.note(Evidence.REENTRY)
+        elif backward.is_walked:
+            self._functions.harmless.update(backward.reach.functions)
+            self._outlook.has_functions |= bool(backward.reach.functions)
+
+    @override
+    def finish(self, backward: TorchPass) -> Averaged:
+        backward.state = State.FINISHED
+        if backward.evidence:
+            self.local.add(self._slots)
+            raise NeedsFullEngine(backward.evidence)
+        was_first, self._is_first, self._forwards = self._is_first, False, 0
+        self._has_committed = self._is_left_armed = False
+        vote, mask = self._outlook.last_vote, self._mask_of_healthy
+        holdings = self._holdings(backward) if backward.marked or backward.absent else None
+        self.local.clear()
+        is_stirring = self.admission.is_stirring()
+        is_surprised = was_first or is_stirring or bool(holdings or backward.late)
+        if is_capturing_cuda_graph():
+            if is_surprised:
+                raise RuntimeError(CANNOT_CAPTURE)
+        elif is_surprised or self._outlook.should_listen(self.admission.has_dormant):
+            mask = self._confer(backward, holdings, is_stirring)
+        else:
+            self._outlook.post(is_deaf=True)
+        if was_first and not self._outlook.agreed_evidence:
+            self._torch.rebuild_buckets()  # here, because the next backward may follow no `forward` on some rank
+        self.index.ever_averaged |= mask
+        return Averaged(mask, same_gradients=True, vote=vote, is_delayed=True)
+
+    @override
+    def abort(self, backward: TorchPass, error: BaseException) -> None:
+        """Most exceptions end the job, so nothing is sent until this rank tries again."""
+        self._stop_watching(backward)
+        self.local.add(self._slots)
+        if backward.state is not State.COMMITTED:
+            backward.state = State.DISCARDED
+            return
+        backward.state = State.SUSPENDED
+        self._outlook.note(Evidence.EXCEPTION)
+        self._is_left_armed |= backward.is_armed
+        if backward.is_armed and (self._is_static or not self._torch.is_finished()):
+            has_sent = self.coordinator.count_collectives() != backward.collectives_before or bool(backward.marked)
+            self._buckets_have_left |= has_sent or self._is_static or not self.coordinator.counts_collectives
+            if self._wrapper().gradient_as_bucket_view:  # type: ignore[union-attr]
+                for parameter in self.index.parameters.values():
+                    parameter.grad = None  # its memory is half averaged, and may still be written to
+
+    @override
+    def check(self) -> None:
+        if not is_capturing_cuda_graph():
+            self._outlook.read()
+
+    def wait_for_notice(self) -> None:
+        """So that a process does not end while a surprised peer waits for its part of the last notice."""
+        with contextlib.suppress(RuntimeError):
+            self._notices.read()
+
+    @override
+    def close(self) -> None:
+        self._functions.close()
+        if self._reducer:
+            self._reducer.close()
+
+    @property
+    def _torch(self) -> TorchReducer:
+        assert self._reducer, "without one, the first vote has chosen the full engine"
+        return self._reducer
+
+    @property
+    def _is_static(self) -> bool:
+        return is_static(self._wrapper())
+
+    @property
+    def _awaits_first_static_backward(self) -> bool:
+        return self._is_first and self._is_static and not self._had_trained_statically
+
+    # Before backward runs.
+
+    def _is_routine(self, backward: TorchPass) -> bool:
+        """Whether nothing suggests that it differs from a healthy one, so that its graph need not be walked."""
+        graph = backward.graph
+        if self._is_first or not self._forwards or self._functions.is_tripped or self._outlook.expects_unused:
+            return False
+        return not (self._keeps_order(backward) or graph.inputs is not None or graph.makes_graph)
+
+    def _keeps_order(self, backward: TorchPass) -> bool:
+        """Whether the buckets have to meet other collectives in one order. A static graph is sure to."""
+        return (self._outlook.may_have_collectives or backward.has_company) and not backward.is_static
+
+    def _examine(self, backward: TorchPass) -> None:
+        reach, outlook = backward.reach, self._outlook
+        backward.is_walked, self._functions.is_tripped = True, False
+        if reach.is_stale:
+            outlook.note(Evidence.MISFIT)
+        if self._awaits_first_static_backward and (self._forwards != 1 or not reach.visible):
+            outlook.note(Evidence.NOT_STATIC)
+        holds = self._wants_to_hold(backward)
+        if reach.visible or reach.is_stale or backward.is_awaited(bool(reach.functions), outlook.has_collectives):
+            holds = self._commit(backward, holds)
+            if backward.evidence:
+                raise NeedsFullEngine(backward.evidence)
+        if backward.state is State.COMMITTED and self._awaits_first_static_backward:
+            self._arm(backward)
+            backward.ends_in_callback = holds = True  # torch holds this one itself
+        elif not holds:
+            self._arm(backward, [] if backward.is_static else self._unreached(backward))
+        elif reach.visible or reach.functions or reach.is_stale:
+            backward.listen_for_gradients()
+        # A communication hook's collectives could not be told from others.
+        if holds or (self._is_first and not hook_label(self._wrapper())):
+            backward.collective_watch = CollectiveWatch()
+
+    def _wants_to_hold(self, backward: TorchPass) -> bool:
+        reach, graph = backward.reach, backward.graph
+        if not reach.visible or reach.is_stale or graph.makes_graph or (self._is_first and graph.makes_sparse()):
+            return True
+        if self._keeps_order(backward) and not self._outlook.has_collectives:  # the ranks do not compare graphs yet
+            return True
+        return not self._functions.harmless.issuperset(reach.functions)
+
+    def _commit(self, backward: TorchPass, wants_to_hold: bool = False) -> bool:
+        """From here on the other ranks count on this one. Returns whether to hold."""
+        backward.state = State.COMMITTED
+        if self._has_committed:  # this is another try
+            return wants_to_hold or self._is_first or self._keeps_order(backward)
+        compares = self._is_first or (self._outlook.has_collectives and not backward.is_static)
+        holds = wants_to_hold
+        if compares or self._outlook.votes_for_askers:
+            holds = self._vote(backward, wants_to_hold, compares)
+        if not backward.evidence:
+            self._has_committed = True
+            self.coordinator.begin_backward()
+            if self._is_first:
+                self._torch.rebuild_buckets()  # in case stock has just had its first backward
+        return holds
+
+    def _vote(self, backward: TorchPass, wants_to_hold: bool, compares: bool) -> bool:
+        mine = self._outlook.evidence if self._is_first else None
+        words = (1 << _EVIDENCE.index(mine) if mine else 0, both_ways(backward.reach.signature if compares else 0))
+        with phase("start_vote"):
+            evidence, signature, holds = self.coordinator.vote(Operation.BACKWARD_START, *words, wants_to_hold).words
+        if evidence:
+            backward.evidence = _EVIDENCE[evidence.bit_length() - 1]
+        elif self._awaits_first_static_backward and not is_unanimous(signature):
+            backward.evidence = Evidence.NOT_STATIC
+        # Among other collectives, buckets keep one order only if the ranks run the same graph in the same way.
+        return bool(holds or not is_unanimous(signature)) if compares else wants_to_hold
+
+    def _arm(self, backward: TorchPass, unused: Collection[int] = ()) -> None:
+        """`unused` are marked at once, so that their buckets need not wait for the end."""
+        backward.is_armed, backward.ends_in_callback = True, False
+        if backward.is_static and not self._forwards:
+            self._torch.count_forward()
+        if not unused:
+            self._torch.arm()
+            return
+        self._note_marking(backward, unused)
+        if self._keeps_order(backward):  # so all are marked at one moment, on ranks that hold gradients or none
+            self._torch.arm()
+            self._torch.mark(list(unused))
+        else:
+            self._torch.mark(self._torch.arm(unused))
+
+    # After it has run.
+
+    def _stop_watching(self, backward: TorchPass) -> None:
+        self._is_running = False
+        backward.hooks.close()
+        watch, backward.collective_watch = backward.collective_watch, None
+        if watch:
+            has_counted = (
+                backward.ends_in_callback and self.coordinator.count_collectives() != backward.collectives_before
+            )
+            if (watch.close() or has_counted or backward.has_company) and (backward.reach.visible or backward.reached):
+                self._outlook.note_collectives()
+
+    def _may_be_unfinished(self, backward: TorchPass) -> bool:
+        if backward.is_static or not (backward.is_walked or backward.has_reentered):
+            return not self._torch.is_finished()
+        return bool(backward.marked or self._unreached(backward))
+
+    def _unreached(self, backward: TorchPass) -> list[int]:
+        known = backward.marked.union(backward.reach.visible)
+        return [slot for slot in self._slots if slot not in known]
+
+    def _complete(self, backward: TorchPass) -> None:
+        """An armed backward has left the reducer waiting for gradients."""
+        missing = self._slots if backward.is_static else self._unreached(backward)
+        log.debug("backward%s did not reach %d parameters", self.coordinator.step, len(missing))
+        self._mark_rest(backward, missing)
+
+    def _feed(self, backward: TorchPass) -> None:
+        """Give the reducer the gradients of a held backward."""
+        order = list(dict.fromkeys([*reversed(backward.reached), *self._slots]))[::-1]
+        log.debug("backward%s was held, and reached %d parameters", self.coordinator.step, len(set(backward.reached)))
+        if backward.is_static and backward.reached:
+            self._outlook.note(Evidence.NOT_STATIC)
+        if len(self.index.with_gradient(backward.reach.visible)) < len(backward.reach.visible):
+            self._outlook.note(Evidence.NONE_FROM_FUNCTION)
+        self._arm(backward)
+        self._mark_rest(backward, order)
+
+    def _mark_rest(self, backward: TorchPass, slots: list[int]) -> None:
+        misfits = self._torch.misfits(slots)
+        if misfits or backward.reach.is_stale:
+            self._outlook.note(Evidence.MISFIT)
+        # The reducer would send these, but not write their averages.
+        misfits += self.index.with_gradient(self._statically_unused)
+        with self._torch.gradients_set_aside(misfits) as gradients:
+            self._note_marking(backward, slots)
+            if backward.is_static:
+                self._torch.mark_until_finished()
+            else:
+                self._torch.mark(slots, in_order=self._is_first)
+        for slot, gradient in gradients.items():
+            backward.add_late(slot, gradient)
+        self._learn_of_unused(backward)
+
+    def _note_marking(self, backward: TorchPass, slots: Collection[int]) -> None:
+        backward.marked.update(slots)
+        backward.absent += [slot for slot in slots if self.index.parameters[slot].grad is None]
+
+    def _learn_of_unused(self, backward: TorchPass) -> None:
+        reached = {*backward.reach.visible, *backward.reached}
+        if not reached or len(reached) == len(self._slots) or backward.is_static:
+            self._last_reached = set()
+            return
+        self._outlook.note_unused()
+        # Each would send the buckets of the other as well.
+        if self._last_reached and self._last_reached.isdisjoint(reached):
+            self._outlook.note(Evidence.SEVERAL_NETWORKS)
+        self._last_reached = reached
+
+    def _end_first_static_backward(self, backward: TorchPass) -> None:
+        self._torch.end_first_static_backward(self._wrapper())
+        self._statically_unused = [slot for slot in self._slots if self.index.parameters[slot].grad is None]
+        self._mask_of_healthy &= ~mask_of(self._statically_unused)
+
+    def _holdings(self, backward: TorchPass) -> list[Holding] | None:
+        """None if every gradient is new."""
+        new = {*backward.reach.visible, *backward.reached, *self.local.slots()}.difference(backward.absent)
+        if len(new) == len(self._slots):
+            return None
+        holdings = [Holding.NEW_GRADIENT if slot in new else Holding.OLD_GRADIENT for slot in self._slots]
+        for slot in backward.absent:
+            holdings[slot] = Holding.NOTHING
+        return holdings
+
+    def _confer(self, backward: TorchPass, holdings: list[Holding] | None, is_stirring: bool) -> int:
+        """Post the notice, and wait for the others'. Returns the mask of slots that some rank's backward reached."""
+        newcomers = self.admission.applicants() if is_stirring else {}
+        if is_stirring:
+            self._outlook.note(Evidence.NEW_PARAMETERS)
+        self._outlook.post(is_late=bool(backward.late), has_newcomers=bool(newcomers), holdings=holdings)
+        merged, mask = self._outlook.read(), self._mask_of_healthy
+        if holdings:
+            most = self._notices.holdings()
+            mask &= mask_of([slot for slot in self._slots if most[slot] == Holding.NEW_GRADIENT])
+            for slot in backward.absent:
+                if most[slot] == Holding.NOTHING:
+                    self.index.parameters[slot].grad = None
+        if merged and (merged.late_rank or merged.has_newcomers) and not merged.is_deaf:
+            # Every rank is here, so they can average again. The mean of an average plus a late part is right.
+            for slot, gradient in backward.late.items():
+                self.index.parameters[slot].grad = sum_of(self.index.parameters[slot].grad, gradient)
+            self.local.add(backward.late)
+            self.index.ever_averaged |= mask
+            raise NeedsFullEngine(self._outlook.agreed_evidence or Evidence.REENTRY)
+        self._put_off(self.admission.once_frozen(newcomers))
+        return mask
+
+    def _put_off(self, newcomers: dict[str, torch.Tensor]) -> None:
+        """Some rank has not unfrozen these, and has gone on without them. So must this one, or the ranks drift."""
+        for parameter in newcomers.values():
+            parameter.grad = None
+        if newcomers:
+            warn(
+                f"rank {self.coordinator.rank} unfroze {first_few(list(newcomers))}{self.coordinator.step}, before "
+                f"the other ranks. They train from the next step on, and this step's gradients for them are dropped. "
+                f"{USE_FULL_ENGINE}"
+            )
+
+    # After it has raised.
+
+    def _begin_again(self, backward: TorchPass) -> None:
+        """The reducer cannot be disarmed, but it can start over if no bucket has left."""
+        if backward.claim is not Claim.ALWAYS and not self.index.may_be_reached_by(backward.graph):
+            return
+        if self._buckets_have_left:
+            self._abandon_failed_backward()
+        backward.state, backward.is_walked = State.COMMITTED, True
+        self._arm(backward)
+
+    def _abandon_failed_backward(self) -> None:
+        """Send the buckets that are left, to learn whether all ranks have failed. Raises either way."""
+        with self._torch.gradients_set_aside(self._slots) as gradients:
+            self._torch.mark_until_finished()
+        for slot, parameter in self.index.parameters.items():
+            parameter.grad = gradients.get(slot)
+        self._outlook.post(has_failed=True)
+        self._outlook.read()
+        raise NeedsFullEngine(Evidence.EXCEPTION)

@@ -1,0 +1,169 @@
+"""A handle on torch's own reducer: arm it at backward, and tell it of parameters that backward did not reach.
+
+The reducer has a hook on each parameter's accumulator, which packs `grad` as it stands. So running an accumulator
+with no gradient, which we call marking, changes nothing but makes the reducer go on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Collection, Iterator, Sequence
+
+import torch
+
+from ..torch_versions import BUCKETS_TAKE_COMPLEX, end_first_static_backward, gradient_dtype, is_static
+from .autograd_engine import unwatched_backward
+from .graph import Marker
+from .parameters import (
+    accumulator_of,
+    can_have_gradient,
+    empty_sparse_gradient,
+    hooks_muted,
+    sparse_tables,
+    trainable,
+)
+from .tracing import phase
+
+_MOST_USES = 1000  # of one parameter in a static graph's backward
+
+
+def hears_from(reducer: Any, parameters: Sequence[torch.Tensor]) -> bool:
+    """Whether the reducer has hooks on just these. A cast since it was built has given them new accumulators."""
+    stats = reducer.get_backward_stats()
+    count = len(stats[0] if stats and isinstance(stats[0], list) else stats)  # old releases have a list a replica
+    return count == len(parameters) and all(can_have_gradient(each) and _is_held(each) for each in parameters)
+
+
+def _is_held(parameter: torch.Tensor) -> bool:
+    """An accumulator lives only while something holds it, so a note on it lasts only then."""
+    accumulator_of(parameter).metadata[__name__] = True
+    return bool(accumulator_of(parameter).metadata.pop(__name__, False))
+
+
+class TorchReducer:
+    def __init__(self, ddp: Any, parameters: Sequence[torch.Tensor]) -> None:
+        self.has_rebuilt = False  # and `forward` has yet to hear of it
+        self._reducer, self._parameters = ddp.reducer, parameters
+        self._finds_unused = ddp.find_unused_parameters
+        tables = set(map(id, sparse_tables(ddp.module)))
+        self.sparse_slots = {slot for slot, each in enumerate(parameters) if id(each) in tables}
+        self._kinds = [(each.dtype, each.device) for each in parameters]
+        # These lead to the reducer's accumulators for good, also after a parameter is frozen or cast.
+        with trainable(parameters), torch.enable_grad():
+            self._markers = [Marker.apply(each) for each in parameters]
+            self._marker_of_all = Marker.apply(*parameters)
+
+    def has_room_for_all(self) -> bool:
+        return all(
+            gradient_dtype(each) == each.dtype and (BUCKETS_TAKE_COMPLEX or not each.is_complex())
+            for each in self._parameters
+        )
+
+    def arm(self, unused: Collection[int] = ()) -> list[int]:
+        """For the next backward. Returns those of `unused` that the reducer does not mark by itself."""
+        # With `find_unused_parameters` it searches what we give it, and marks the parameters that it does not find.
+        found_out = {slot for slot in unused if self._parameters[slot].grad is None} if self._finds_unused else set()
+        found_out -= self.sparse_slots
+        roots = [self._marker_of_all]
+        if found_out:
+            roots = [marker for slot, marker in enumerate(self._markers) if slot not in found_out]
+        self._call("prepare_for_backward", roots)
+        return [slot for slot in unused if slot not in found_out]
+
+    def count_forward(self) -> None:
+        """A static graph's reducer tells its first backward from later ones by the forwards."""
+        self._call("prepare_for_forward")
+
+    def end_first_static_backward(self, ddp: Any) -> None:
+        """That one only counts gradients. Stock ends it from a node of its own, which backward may never pass."""
+        assert is_static(ddp)
+        self._call("_delay_all_reduce")
+        end_first_static_backward(ddp)
+
+    def rebuild_buckets(self) -> None:
+        """A collective, the first time that the reducer knows the gradients' order. Raises in mid-reduction."""
+        self.has_rebuilt |= bool(self._call("_rebuild_buckets"))
+
+    def is_finished(self) -> bool:
+        """Or not begun. Like `rebuild_buckets`, because that is the one way to ask on every torch."""
+        try:
+            self.rebuild_buckets()
+        except RuntimeError:
+            return False
+        return True
+
+    def mark(self, slots: Sequence[int], in_order: bool = False) -> None:
+        """A parameter without a gradient counts as zero, and is left with the average."""
+        with phase("mark_parameters"), self._ready_for_marking(slots):
+            for group in [[slot] for slot in slots] if in_order else [slots]:
+                self._run_markers(group)
+
+    def mark_until_finished(self) -> None:
+        """For when we cannot know which are marked. The reducer refuses those before it changes anything."""
+        slots = range(len(self._parameters))
+        with phase("mark_parameters"), self._ready_for_marking(slots):
+            for _ in range(_MOST_USES):
+                slots = [slot for slot in slots if self._try_to_mark(slot)]  # type: ignore[assignment]
+                if not slots or self.is_finished():
+                    return
+
+    def misfits(self, slots: Collection[int]) -> list[int]:
+        """Those whose gradients their buckets would refuse."""
+        return [slot for slot in slots if not self._fits(slot)]
+
+    @contextlib.contextmanager
+    def gradients_set_aside(self, slots: Collection[int]) -> Iterator[dict[int, torch.Tensor]]:
+        """Meanwhile those parameters have no gradient, and the type that the reducer knows them by."""
+        parameters = self._parameters
+        gradients = {slot: parameters[slot].grad for slot in slots if parameters[slot].grad is not None}
+        cast = {slot: parameters[slot].data for slot in slots if self._is_cast(slot)}
+        for slot in slots:
+            parameters[slot].grad = None
+        for slot, data in cast.items():
+            dtype, device = self._kinds[slot]
+            parameters[slot].data = data.to(device, dtype)
+        try:
+            yield gradients
+        finally:
+            for slot, data in cast.items():
+                parameters[slot].grad, parameters[slot].data = None, data
+
+    def close(self) -> None:
+        self._reducer, self._markers, self._marker_of_all = None, [], None
+
+    def _call(self, name: str, *args: Any) -> Any:
+        method = getattr(type(self._reducer), name)
+        return getattr(method, "stock", method)(self._reducer, *args)  # past our own wrap of it
+
+    def _is_cast(self, slot: int) -> bool:
+        parameter = self._parameters[slot]
+        return (parameter.dtype, parameter.device) != self._kinds[slot]
+
+    def _fits(self, slot: int) -> bool:
+        gradient = self._parameters[slot].grad
+        if self._is_cast(slot):
+            return False
+        return gradient is None or (gradient.is_sparse == (slot in self.sparse_slots) and not gradient.requires_grad)
+
+    def _ready_for_marking(self, slots: Collection[int]) -> Any:
+        for slot in slots:
+            parameter = self._parameters[slot]
+            if slot in self.sparse_slots and (parameter.grad is None or not parameter.grad._nnz()):
+                parameter.grad = empty_sparse_gradient(parameter, 1)
+            elif parameter.grad is None and self._finds_unused:  # it refuses to mark one that has none
+                parameter.grad = torch.zeros_like(parameter)
+        # The user's hooks must not run for a gradient that does not exist.
+        accumulators = [self._markers[slot].grad_fn.next_functions[0][0] for slot in slots]
+        return hooks_muted([self._parameters[slot] for slot in slots], accumulators)
+
+    def _run_markers(self, slots: Sequence[int]) -> None:
+        if slots:
+            markers = [self._markers[slot] for slot in slots]
+            unwatched_backward(markers, [marker.detach() for marker in markers], retain_graph=True)
+
+    def _try_to_mark(self, slot: int) -> bool:
+        try:
+            self._run_markers([slot])
+        except RuntimeError:
+            return False
+        return True

@@ -1,0 +1,70 @@
+"""Cheap signs that a backward needs a closer look. None of them runs for each parameter."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch.distributed as dist
+from torch.autograd.function import BackwardCFunction
+
+from ..patching.wrapping import SharedWraps, Wraps
+from ..torch_versions import never_compiled
+from .graph import name_of_function
+
+_COLLECTIVES = (
+    *("allreduce", "allreduce_coalesced", "allgather", "_allgather_base", "alltoall", "alltoall_base", "barrier"),
+    *("broadcast", "gather", "reduce", "reduce_scatter", "_reduce_scatter_base", "scatter"),
+)
+
+
+class FunctionWatch:
+    """Notices that a Python `Function` has run which is not known to be harmless, so that the graph is walked.
+
+    Every call of one makes an instance of its node's class, also through an alias of `apply`.
+    """
+
+    def __init__(self) -> None:
+        self.harmless: set[str] = set()
+        self.is_tripped = False
+        _function_watches.append(self)
+        _node_constructor.hold()
+
+    def close(self) -> None:
+        _function_watches.remove(self)
+        _node_constructor.release()
+
+
+def _on_new_node(node: Any) -> None:
+    name = name_of_function(node)
+    for watch in _function_watches:
+        if name not in watch.harmless:
+            watch.is_tripped = True
+
+
+_function_watches: list[FunctionWatch] = []
+_node_constructor = SharedWraps(
+    lambda wraps: wraps.replace(BackwardCFunction, "__init__", never_compiled(_on_new_node))
+)
+
+
+class CollectiveWatch:
+    """Notices collectives that Python code starts, on any group and any torch. For single backwards only."""
+
+    def __init__(self) -> None:
+        self._has_seen = False
+        self._wraps = Wraps()
+        for name in _COLLECTIVES:
+            if hasattr(dist.ProcessGroup, name):
+                self._wraps.replace(dist.ProcessGroup, name, self._noting(getattr(dist.ProcessGroup, name)))
+
+    def close(self) -> bool:
+        """Returns whether there were any."""
+        self._wraps.undo()
+        return self._has_seen
+
+    def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self._has_seen = True
+            return method(*args, **kwargs)
+
+        return noted
