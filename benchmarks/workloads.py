@@ -67,6 +67,22 @@ class Narrow(Timed):
         return self.layers(self.x).pow(2).mean()
 
 
+class MostlyFrozen(Narrow):
+    """The narrow BERT beside 3,000 frozen tensors, which its optimizer holds too, as after `self.parameters()`."""
+
+    def __init__(self, clock, **narrow):
+        super().__init__(clock, **narrow)
+        self.frozen = nn.ModuleList(nn.Linear(4, 4) for _ in range(1500)).requires_grad_(False)
+
+
+class WithUnused(Narrow):
+    """With a layer that the loss never reaches, as BERT's pooler often is."""
+
+    def __init__(self, clock, **narrow):
+        super().__init__(clock, **narrow)
+        self.pooler = nn.Linear(8, 8)
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -132,14 +148,16 @@ def against_strict_stock(model, accumulate=1, steps_per_block=None):
     return Work(steps_per_block or accumulate, train, {"stock, find_unused_parameters=False": train})
 
 
-def tiny(parameters, steps_per_block):
-    train = lightning(partial(Tiny, parameters=parameters), find_unused_parameters=True)
+def against_searching_stock(model, steps_per_block):
+    """That is the default of Lightning 1.x."""
+    train = lightning(model, find_unused_parameters=True)
     return Work(steps_per_block, train, {"stock, find_unused_parameters=True": train})
 
 
 _checkpointed = partial(Transformer, around_layer=checkpoint)
 _narrow_resnet = partial(Narrow, make_layer=Residual, depth=18, shape=(2, 4, 2, 2))
 _narrow_bert = partial(Narrow, make_layer=lambda: nn.TransformerEncoderLayer(8, 2, 8), depth=12, shape=(4, 2, 8))
+_mostly_frozen = partial(MostlyFrozen, **_narrow_bert.keywords)
 _static = lightning(partial(Transformer, batch=4), static_graph=True)
 _tolerant_gan = lightning(Gan, find_unused_parameters=True)
 
@@ -151,8 +169,12 @@ WORKS = {
     "static-graph": Work(1, _static, {"stock, static_graph=True": _static}),
     "host-resnet": against_strict_stock(_narrow_resnet, steps_per_block=8),
     "host-bert": against_strict_stock(_narrow_bert, steps_per_block=8),
-    "tiny-1000": tiny(1000, 6),
-    "tiny-10000": tiny(10000, 1),
+    "host-resnet-searching": against_searching_stock(_narrow_resnet, 8),
+    "host-bert-searching": against_searching_stock(_narrow_bert, 8),
+    "host-bert-unused": against_searching_stock(partial(WithUnused, **_narrow_bert.keywords), 8),
+    "frozen-3000": against_strict_stock(_mostly_frozen, steps_per_block=8),
+    "tiny-1000": against_searching_stock(partial(Tiny, parameters=1000), 6),
+    "tiny-10000": against_searching_stock(partial(Tiny, parameters=10000), 1),
     "gan": Work(1, _tolerant_gan, {"torch by hand": gan_by_hand, "stock, find_unused_parameters=True": _tolerant_gan}),
     "checkpointing": Work(
         1, lightning(_checkpointed), {"stock, static_graph=True": lightning(_checkpointed, static_graph=True)}

@@ -119,6 +119,11 @@ def collectives_issued(group: Any) -> int:
         return 0
 
 
+def counter_of(group: Any) -> Callable[[], int]:
+    """`collectives_issued` with no Python around it, for a group on which that has been seen to move."""
+    return cast("Callable[[], int]", group._get_sequence_number_for_group)
+
+
 def store_of(group: Any) -> Any:
     """A part of the job's key-value store for this group's ranks. None for a group that was built directly."""
     c10d = dist.distributed_c10d

@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..torch_versions import collectives_issued, enforced_timeout
+from ..torch_versions import collectives_issued, counter_of, enforced_timeout
 from .addresses import INTERFACE_VARIABLE, Host, dialling_address, listening_address, this_host
 from .channel import Channel, children_of, parent_of
 from .coordinator import Coordinator
@@ -34,9 +34,7 @@ def connect(group: Any, device: torch.device) -> Coordinator:
         connector = _Connector(group, device, sockets)
         channel = connector.connect()
     has_counter = collectives_issued(group) != count_before
-    coordinator = Coordinator(
-        channel, enforced_timeout(group, device), (lambda: collectives_issued(group)) if has_counter else None
-    )
+    coordinator = Coordinator(channel, enforced_timeout(group, device), counter_of(group) if has_counter else None)
     # If gloo's thread were the last to hold these, it would enter Python to free them. A loader worker
     # that is forked at that moment never starts.
     coordinator.kept_alive = connector.tensors

@@ -80,10 +80,11 @@ class Coordinator:
         self.step = step or self.step
         self.epoch_length = self.epoch_length if epoch_length is None else epoch_length
 
-    def begin_backward(self) -> None:
-        """One with no vote. The count is this rank's word that it has passed every question before it."""
+    def begin_backward(self) -> int:
+        """The count is this rank's word that it has passed every question before it. Returns that of collectives."""
         self.backwards += 1
         self.progress, self._collectives_at_meeting = 0, self.count_collectives()
+        return self._collectives_at_meeting
 
     def vote(
         self, operation: Operation, *words: int, sits_out: bool = False, while_waiting: Callable[[], None] | None = None

@@ -32,6 +32,8 @@ class UnusedParameters(FitListener):
         self._steps += 1
         if self._steps >= _STEPS:
             self._report()
+        if not self._watched:
+            self._fit.stop_telling(self.on_batch_end)
 
     @override
     def on_epoch_end(self) -> None:

@@ -30,6 +30,7 @@ class LightningDriver(Driver):
         super().__init__(driven)
         self._fit, self._wrapper = fit, driven.wrapper
         self._wraps = Wraps()
+        self._is_automatic = fit.is_automatic  # in this step
         self._scope: tuple[int, Claim] | None = None  # thread and claim, inside Lightning's backward
         self._awaits_backward = False  # the loop's step has begun, and Lightning's backward is still to come
         self._backwards_settled = 0  # averaged, or under manual optimization found to be empty
@@ -75,7 +76,7 @@ class LightningDriver(Driver):
     @override
     def after_local_backward(self, slots: list[int]) -> None:
         self._has_run_backward = True
-        if self._fit.is_automatic:
+        if self._is_automatic:
             return
         if self._scope is None:
             if slots or self._awaits_backward:
@@ -84,9 +85,9 @@ class LightningDriver(Driver):
             self._backwards_settled += 1
             self._fit.tell.on_empty_backward()
 
-    def choose_engine(self) -> None:
+    def _choose_engine(self) -> None:
         """A module may change its kind of optimization, and a trainer its optimizers."""
-        evidence = evidence_in(self._fit)
+        evidence, self._is_automatic = evidence_in(self._fit), self._fit.is_automatic
         self.driven.keeps_graphs = evidence is not None
         if evidence:
             self.driven.use_full_engine(evidence)
@@ -102,11 +103,11 @@ class LightningDriver(Driver):
     def _training_step(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._fit.module._current_fx_name != "training_step":  # the user's call, not the loop's
             return wrapped(*args, **kwargs)
-        self.choose_engine()
+        self._choose_engine()
         self._fit.tell.on_training_step()
         self._awaits_backward, settled = True, self._backwards_settled
         output = wrapped(*args, **kwargs)
-        if not self._fit.is_automatic:
+        if not self._is_automatic:
             self._awaits_backward = False
             if self._backwards_settled != settled:  # 1.0 and 1.1 arm after a manual step too
                 self.driven.disarm()
@@ -115,24 +116,22 @@ class LightningDriver(Driver):
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._scope is not None:
             return wrapped(*args, **kwargs)
-        claim, settled = self._claim_for_lightnings_backward(), self._backwards_settled
+        if self._is_automatic:  # as on stock, `forward` has decided
+            claim = Claim.IF_REACHED_AND_DUE if self.driven.last_forward is LastForward.ARMED else Claim.NEVER
+        else:
+            claim = Claim.IF_REACHED_OR_PLACEHOLDER if self._wrapper.require_backward_grad_sync else Claim.NEVER
+        settled = self._backwards_settled
         self._scope, self._has_run_backward = (threading.get_ident(), claim), False
         try:
             result = wrapped(*args, **kwargs)
         finally:
             self._scope = None
         # The loss may have reached no parameter on this rank, or the module's `backward` hook swallowed an error.
-        is_unsettled = self.driven.engine and (self._backwards_settled == settled or self.engine.is_suspended)
-        if claim is not Claim.NEVER and is_unsettled:
+        engine = self.driven.engine
+        if claim is not Claim.NEVER and engine and (self._backwards_settled == settled or engine.is_suspended):
             self._flush_for_hook()
-        self._awaits_backward &= not self._fit.is_automatic
+        self._awaits_backward &= not self._is_automatic
         return result
-
-    def _claim_for_lightnings_backward(self) -> Claim:
-        if self._fit.is_automatic:  # as on stock, `forward` has decided
-            return Claim.IF_REACHED_AND_DUE if self.driven.last_forward is LastForward.ARMED else Claim.NEVER
-        self.choose_engine()
-        return Claim.IF_REACHED_OR_PLACEHOLDER if self._wrapper.require_backward_grad_sync else Claim.NEVER
 
     def _flush_for_hook(self) -> None:
         # A hook that ran no backward may have left it for later, when stock would still average it.

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from operator import attrgetter
-from typing import Any
+from typing import Any, Callable
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -68,6 +68,7 @@ class Fit:
         self.module, self._has_automatic = module_of(trainer), self.find(seams.automatic)
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
+        self._done: set[Callable[..., None]] = set()
         self.driver: Driver | None = None  # while an engine is installed
         self.has_ended_together = False
         self.is_evaluating = False  # in a validation inside a fit that trains
@@ -88,11 +89,17 @@ class Fit:
         del running_fits[identity(self.trainer)]
         self.cleanup.close()
         self.wraps.undo()
-        self.listeners, self.tell = [], FitListener()  # they hold this fit, and a cycle would hold the model
+        # They hold this fit, and a cycle would hold the model.
+        self.listeners, self.tell, self._done = [], FitListener(), set()
 
     def add_listeners(self, *listeners: FitListener) -> None:
         self.listeners += listeners
-        self.tell = all_of(self.listeners)
+        self.tell = all_of(self.listeners, self._done)
+
+    def stop_telling(self, *methods: Callable[..., None]) -> None:
+        """For a listener's methods that have no more to do. Each call shows in a step that is bound by the host."""
+        self._done.update(methods)
+        self.add_listeners()
 
     def log(self, line: str) -> None:
         """On rank 0, as Lightning does."""
@@ -129,6 +136,8 @@ class Fit:
     def wrapper(self) -> Any:
         """The DistributedDataParallel, or None."""
         model = self.trainer.model
+        if isinstance(model, DistributedDataParallel):
+            return model
         model = getattr(model, "__dict__", {}).get("_modules", {}).get("_orig_mod", model)  # under torch.compile
         return model if isinstance(model, DistributedDataParallel) else None
 

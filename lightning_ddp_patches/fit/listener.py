@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 from ..patching.overriding import override as override
 from ..reducer.engine import Averaged, Engine
@@ -93,19 +93,19 @@ class FitListener:
 MOMENTS = [name for name in vars(FitListener) if name.startswith("on_")]
 
 
-def all_of(listeners: Sequence[FitListener]) -> FitListener:
-    """A listener that passes each moment on, in order, to those that hear it."""
+def all_of(listeners: Sequence[FitListener], done: Collection[Callable[..., None]] = ()) -> FitListener:
+    """A listener that passes each moment on, in order, to the methods that hear it and are not `done`."""
 
     def passing_on(name: str) -> Callable[..., None]:
-        methods = [
-            getattr(each, name) for each in listeners if getattr(type(each), name) is not vars(FitListener)[name]
-        ]
+        hearing = [each for each in listeners if getattr(type(each), name) is not vars(FitListener)[name]]
+        methods: list[Callable[..., None]] = [getattr(each, name) for each in hearing]
+        methods = [method for method in methods if method not in done]
 
-        def moment(*args: Any, **kwargs: Any) -> None:
+        def moment(*args: Any) -> None:
             for method in methods:
-                method(*args, **kwargs)
+                method(*args)
 
-        return moment
+        return methods[0] if len(methods) == 1 else moment
 
     everyone = FitListener()
     vars(everyone).update({name: passing_on(name) for name in MOMENTS})

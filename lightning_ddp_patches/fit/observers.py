@@ -15,16 +15,27 @@ from .fit import Fit, hook_call, identity, running_fits, unwrap_optimizer
 from .listener import FitListener, override
 
 _EVALUATIONS = ("validation", "test", "predict")
+
+
+def _show_batch(fit: Fit, args: tuple[Any, ...]) -> None:
+    fit.tell.on_batch(args[0] if args else None, args[2] if len(args) > 2 and isinstance(args[2], int) else 0)
+
+
+def _start_batch(fit: Fit, args: tuple[Any, ...]) -> None:
+    _show_batch(fit, args)
+    fit.tell.on_batch_start(args[1] if len(args) > 1 and isinstance(args[1], int) else 0)
+
+
 _MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
     "on_train_start": lambda fit, _: fit.tell.on_train_start(),
     "on_train_epoch_start": lambda fit, _: fit.tell.on_epoch_start(),
-    "on_train_batch_start": lambda fit, args: _start_batch(fit, args),
+    "on_train_batch_start": _start_batch,
     "on_before_backward": lambda fit, _: fit.tell.on_before_backward(),
     "on_train_batch_end": lambda fit, _: fit.tell.on_batch_end(),
     "on_train_epoch_end": lambda fit, _: fit.tell.on_epoch_end(),
     "on_train_end": lambda fit, _: None if fit.is_interrupted else fit.tell.on_train_end(),
     **{f"on_{stage}_start": lambda fit, _: fit.tell.on_evaluation_start() for stage in _EVALUATIONS},
-    **{f"on_{stage}_batch_start": lambda fit, args: _show_batch(fit, args) for stage in _EVALUATIONS},
+    **{f"on_{stage}_batch_start": _show_batch for stage in _EVALUATIONS},
     **{f"on_{stage}_end": lambda fit, _: fit.tell.on_evaluation_end() for stage in _EVALUATIONS},
 }
 
@@ -37,15 +48,6 @@ def hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[s
         if fit:
             _MOMENT_OF_HOOK[name](fit, arguments)
     return wrapped(*args, **kwargs)
-
-
-def _show_batch(fit: Fit, args: tuple[Any, ...]) -> None:
-    fit.tell.on_batch(args[0] if args else None, args[2] if len(args) > 2 and isinstance(args[2], int) else 0)
-
-
-def _start_batch(fit: Fit, args: tuple[Any, ...]) -> None:
-    _show_batch(fit, args)
-    fit.tell.on_batch_start(args[1] if len(args) > 1 and isinstance(args[1], int) else 0)
 
 
 class StepTracker(FitListener):

@@ -51,7 +51,9 @@ class ReducerSetup(FitListener):
 
     @override
     def on_backward_start(self, is_local: bool) -> None:
-        if self._announced is None and self._fit.trainer.global_step > self._first_step:
+        if self._announced is not None:
+            self._fit.stop_telling(self.on_backward_start)
+        elif self._fit.trainer.global_step > self._first_step:
             reason = "this training loop does not call on_train_batch_start"
             self._announce(reason)
             complain(f"unable to apply: {reason}.", fatal=self._fit.mode != "on")

@@ -33,14 +33,14 @@ class Wraps:
 
     def __init__(self) -> None:
         self._replaced: list[tuple[Any, str, Any, Any]] = []
-        self._active = True
+        self._active: Any = [True]  # wrapt tests its truth in each call, which for a list runs no Python
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> Any:
         # On a class, take the raw attribute: `getattr` would bind a classmethod.
         holders = owner.__mro__ if isinstance(owner, type) else ()
         inherited = [vars(holder)[name] for holder in holders if name in vars(holder)]
         original = inherited[0] if inherited else getattr(owner, name)
-        replacement = _FunctionWrapper(original, wrapper, enabled=lambda: self._active)
+        replacement = _FunctionWrapper(original, wrapper, enabled=self._active)
         self.replace(owner, name, replacement)
         return replacement
 
@@ -65,7 +65,7 @@ class Wraps:
 
     def undo(self) -> None:
         # A wrapper that someone else has wrapped or copied since cannot be removed, so it goes inert.
-        self._active = False
+        self._active.clear()
         while self._replaced:
             owner, name, original, replacement = self._replaced.pop()
             if vars(owner).get(name) is not replacement:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from operator import attrgetter
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -22,9 +21,9 @@ from .graph import Graph
 from .parameter_index import ParameterIndex
 from .parameters import can_have_gradient, ignored_by, parameters_of, unignored_parameters
 from .tracing import log
+from .tripwires import ThawWatch
 
 _DIFFERS = "differs"
-_requires_grad = attrgetter("requires_grad")
 
 
 class _Outsider(NamedTuple):
@@ -64,8 +63,9 @@ class Admission:
         self._outsiders: dict[str, _Outsider] = {}
         self._kept_local: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._abandoned: set[int] = set()
-        self._optimized: list[int] = []  # ids
+        self._groups: list[list[torch.Tensor]] = []  # of the optimizers, at the last survey
         self._watched: list[weakref.ref[torch.Tensor]] = []  # the outsiders that may be admitted
+        self._thaw_watch: ThawWatch | None = None  # once there are any
         self._is_stirring = False
         self.has_dormant = False  # outsiders that would train as soon as one rank unfreezes them
         self._is_open, self._has_warned = is_open, False
@@ -76,14 +76,19 @@ class Admission:
         """Whether an outsider is trainable, or was in a backward. Cheap, also for a large frozen model."""
         if not self._is_open:
             return False
-        if self._optimized_now() != self._optimized:
+        if self._have_optimizers_changed():
             self._survey()
-        try:
-            self._is_stirring |= any(map(_requires_grad, map(weakref.ref.__call__, self._watched)))
-        except AttributeError:  # one is gone
-            self._survey()
-            return self.is_stirring()
+        if self._thaw_watch and self._thaw_watch.is_tripped:
+            watched = map(weakref.ref.__call__, self._watched)
+            is_trainable = any(each is not None and each.requires_grad for each in watched)
+            self._thaw_watch.is_tripped = is_trainable  # so that we look again
+            self._is_stirring |= is_trainable
         return self._is_stirring
+
+    def close(self) -> None:
+        if self._thaw_watch:
+            self._thaw_watch.close()
+        self._thaw_watch, self._groups, self._is_open = None, [], False
 
     def once_frozen(self, applicants: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Those that every rank has held since the wrapper was built."""
@@ -175,9 +180,9 @@ class Admission:
         return {name: each for name, each in found.items() if each is not None}
 
     def _survey(self) -> None:
-        self._optimized = self._optimized_now()
+        self._groups = list(map(list, self._groups_now()))
         named = dict(unignored_parameters(self._module, self._ignored))
-        modules, optimized = dict(self._module.named_modules()), set(self._optimized)
+        modules, optimized = dict(self._module.named_modules()), set(map(id, itertools.chain(*self._groups)))
         self._outsiders = {
             name: _Outsider(
                 weakref.ref(modules[name.rpartition(".")[0]]), name.rpartition(".")[2], each.grad is not None
@@ -188,13 +193,24 @@ class Admission:
         }
         watched = [named[name] for name in self._outsiders if id(named[name]) not in self._kept_local]
         self._watched = list(map(weakref.ref, watched))
+        if watched:
+            self._thaw_watch = self._thaw_watch or ThawWatch()
+            self._thaw_watch.is_tripped = True
         self.has_dormant = any(id(each) in optimized or not optimized for each in watched)
         in_use = optimized.union(map(id, named.values()))
         unused = {slot for slot, each in self._index.parameters.items() if id(each) not in in_use}
         self._abandoned = unused - self._original_slots
 
-    def _optimized_now(self) -> list[int]:
-        return list(map(id, itertools.chain.from_iterable(map(parameters_of, self._optimizers()))))
+    def _groups_now(self) -> list[list[torch.Tensor]]:
+        return [group["params"] for optimizer in self._optimizers() for group in optimizer.param_groups]
+
+    def _have_optimizers_changed(self) -> bool:
+        # Lists compare by identity first, and so need not touch thousands of tensors. Only two that differ are
+        # compared by value, which raises unless they are single numbers.
+        try:
+            return self._groups_now() != self._groups
+        except RuntimeError:
+            return True
 
     def _is_outside(self, parameter: torch.Tensor) -> bool:
         return parameter not in self._index and can_have_gradient(parameter)

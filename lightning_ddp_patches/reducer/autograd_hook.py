@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, Collection
+from typing import Any, Callable, Collection, TypeVar
 
 from ..patching.wrapping import SharedWraps
 from .autograd_engine import BackwardCall, watch_backwards, when_backward_ends
@@ -11,6 +11,10 @@ from .driven_wrapper import DrivenWrapper
 from .engine import Averaged, Claim, Engine, NeedsFullEngine, Pass, State
 from .graph import Graph
 from .signals import SignalsDeferred
+from .torch_engine import TorchEngine
+from .torch_pass import TorchPass
+
+_Result = TypeVar("_Result")
 
 
 class Driver:
@@ -46,13 +50,20 @@ class Driver:
         with SignalsDeferred():
             self.after_synchronising(self.on_either_engine(lambda engine: engine.flush(only)))
 
-    def on_either_engine(self, action: Callable[[Engine], Any], instead: Callable[[Engine], Any] | None = None) -> Any:
-        """If it turns out to need the full engine, change to that, and do the same there or `instead`."""
+    def finish(self, backward: Pass) -> Averaged:
+        try:
+            return self.engine.finish(backward)
+        except NeedsFullEngine as need:
+            self.driven.use_full_engine(need.evidence)
+        return self.engine.flush()
+
+    def on_either_engine(self, action: Callable[[Engine], _Result]) -> _Result:
+        """If it turns out to need the full engine, change to that, and do the same there."""
         try:
             return action(self.engine)
         except NeedsFullEngine as need:
             self.driven.use_full_engine(need.evidence)
-        return (instead or action)(self.engine)
+        return action(self.engine)
 
 
 class _Call:
@@ -128,37 +139,50 @@ class _Call:
             drivers, self._unconcluded = self._unconcluded, []
             for driver in drivers:
                 if self.passes[driver].state is State.COMMITTED:
-                    self._finish(driver)
+                    self.averaged[driver] = driver.finish(self.passes[driver])
         except BaseException as error:
             self._failure = error
             raise
 
-    def _finish(self, driver: Driver) -> None:
-        self.averaged[driver] = driver.on_either_engine(
-            lambda engine: engine.finish(self.passes[driver]), instead=lambda engine: engine.flush()
-        )
-
 
 _drivers: list[Driver] = []  # oldest first, which is the same order on every rank
-_calls: dict[int, _Call] = {}  # by thread
-
-
-def _enclosing_calls() -> list[_Call]:
-    if threading.get_ident() in _calls:
-        return [_calls[threading.get_ident()]]
-    # On CUDA, and deep down on the CPU, a nested backward runs on one of the engine's own threads.
-    return list(_calls.values()) if _calls and isinstance(threading.current_thread(), threading._DummyThread) else []
+_running: dict[int, Collection[Pass]] = {}  # the passes of each thread's outermost backward
 
 
 def _on_backward(backward: BackwardCall) -> Any:
-    enclosing = _enclosing_calls()
-    if enclosing or not _drivers:
-        return _run_nested(backward, [each for call in enclosing for each in call.passes.values()])
+    thread = threading.get_ident()
+    if thread in _running:
+        return _run_nested(backward, list(_running[thread]))
+    # On CUDA, and deep down on the CPU, a nested backward runs on one of the engine's own threads.
+    if _running and isinstance(threading.current_thread(), threading._DummyThread):
+        return _run_nested(backward, [each for passes in list(_running.values()) for each in passes])
     claims = {driver: driver.claim() for driver in list(_drivers)}
-    if all(claim is Claim.NEVER for claim in claims.values()):
+    if set(claims.values()) <= {Claim.NEVER}:
         return _run_outermost(backward, claims)
     with SignalsDeferred():
+        if len(claims) == 1:
+            ((driver, claim),) = claims.items()
+            engine = driver.driven.engine
+            routine = engine.begin_routine(backward.graph, claim) if isinstance(engine, TorchEngine) else None
+            if routine:
+                return _run_routine(backward, driver, routine)
         return _run_outermost(backward, claims)
+
+
+def _run_routine(backward: BackwardCall, driver: Driver, routine: TorchPass) -> Any:
+    """A healthy step: torch's own backward and reduction, with nothing of ours inside."""
+    engine, thread = driver.engine, threading.get_ident()
+    _running[thread] = (routine,)
+    try:
+        result = backward.run()
+    except BaseException as error:
+        engine.abort(routine, error)
+        raise
+    finally:
+        del _running[thread]
+    engine.send_rest(routine)
+    driver.after_synchronising(driver.finish(routine))
+    return result
 
 
 def _run_nested(backward: BackwardCall, passes: list[Pass]) -> Any:
@@ -170,11 +194,12 @@ def _run_nested(backward: BackwardCall, passes: list[Pass]) -> Any:
 
 
 def _run_outermost(backward: BackwardCall, claims: dict[Driver, Claim]) -> Any:
-    call = _calls[threading.get_ident()] = _Call(backward.graph)
+    call = _Call(backward.graph)
+    _running[threading.get_ident()] = call.passes.values()
     try:
         result = call.run(claims, backward.run)
     finally:
-        del _calls[threading.get_ident()]
+        del _running[threading.get_ident()]
     for driver, claim in claims.items():
         if driver in call.averaged:
             driver.driven.thread = threading.get_ident()

@@ -103,6 +103,7 @@ class DrivenWrapper:
                 self._shim.retire()
             self._shim = None
             self._use(None)
+            parts.admission.close()
             parts.index.remove(parts.index.parameters)
 
     def let_go(self, reason: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -38,8 +38,8 @@ class Graph:
     def __init__(self, tensors: Iterable[Any] = (), inputs: Any = None, makes_graph: bool = False) -> None:
         """The arguments are those of autograd's engine."""
         self.makes_graph = makes_graph  # of the gradients: `create_graph`
-        self._roots = list(tensors)
-        self.root_nodes = [node for node in map(_node_of, self._roots) if node is not None]
+        self.roots = list(tensors)
+        self.root_nodes = list(filter(None, map(_node_of, self.roots)))
         self.inputs = None if inputs is None else frozenset(map(id, inputs))
         self._landmarks: list[Any] | None = None
 
@@ -54,15 +54,17 @@ class Graph:
                 self._landmarks = _walk(list(self.root_nodes))
         return self._landmarks
 
-    def nodes(self) -> Iterator[Any]:
-        """Nearest to the loss first, for a search that is likely to end soon."""
+    def has_node(self, is_wanted: Callable[[Any], Any]) -> bool:
+        """Searches from the loss on, so it ends at once if it is for any of a model's parameters."""
         nodes, seen = list(self.root_nodes), {None, *self.root_nodes}
         for node in nodes:
-            yield node
+            if is_wanted(node):
+                return True
             for child, _ in node.next_functions:
                 if child not in seen:
                     seen.add(child)
                     nodes.append(child)
+        return False
 
     def leaves(self) -> list[torch.Tensor]:
         """Those that get a gradient, as far as the graph shows."""
@@ -71,7 +73,7 @@ class Graph:
 
     def makes_sparse(self) -> bool:
         """Whether a gradient may be sparse. Before torch 1.9 the nodes do not tell."""
-        return any(getattr(node, "_saved_sparse", False) for node in self.nodes())
+        return self.has_node(lambda node: getattr(node, "_saved_sparse", False))
 
     def may_reach(self, leaves: list[torch.Tensor]) -> bool:
         wanted = set(map(id, leaves)).intersection(map(id, leaves) if self.inputs is None else self.inputs)
@@ -82,7 +84,7 @@ class Graph:
 
     def is_placeholder(self, is_parameter: Callable[[int], bool]) -> bool:
         """Whether the loss is a zero that no model computed, which is how a rank says that it has no loss."""
-        if not all(map(torch.is_tensor, self._roots)) or not (
+        if not all(map(torch.is_tensor, self.roots)) or not (
             self.inputs is None or any(map(is_parameter, self.inputs))
         ):
             return False
@@ -91,11 +93,11 @@ class Graph:
             if len(nodes) > _PLACEHOLDER_NODES or not type(node).__name__.startswith(_PLAIN_ARITHMETIC):
                 return False
             nodes += [child for child, _ in node.next_functions if child is not None]
-        return not any(root.detach().bool().any() for root in self._roots)
+        return not any(root.detach().bool().any() for root in self.roots)
 
 
 def _node_of(root: Any) -> Any:
-    if not torch.is_tensor(root):
+    if not isinstance(root, torch.Tensor):
         return root.node  # of a GradientEdge
     return root.grad_fn or (accumulator_of(root) if isinstance(root, torch.nn.Parameter) else None)
 

@@ -19,6 +19,9 @@ class LocalGradients:
         self._latest: list[int] = []
         self._postponed = 0  # a mask of those that wait so on some rank. It is agreed between the ranks
 
+    def __contains__(self, slot: int) -> bool:
+        return slot in self._slots
+
     def slots(self) -> list[int]:
         """Those that the user has not thrown away."""
         return self._index.with_gradient(self._slots)

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from ..torch_versions import of_accelerator
-from .tracing import phase
 
 
 class Holding(enum.IntEnum):
@@ -71,24 +70,22 @@ class Notices:
         With `guards_device`, a device stops short of the optimizer's step if some rank's gradients are incomplete.
         """
         assert self._work is None, "the last notice has been read"
-        with phase("post_notice"):
-            self._memory.raw = _HEADER.pack(*notice) + (self._holdings.pack(*holdings) if holdings else self._all_new)
-            if self._on_device is self._on_host:
-                self._work = self._group.allreduce([self._on_host], self._options)
-            else:
-                self._post_from_device(guards_device)
+        self._memory.raw = _HEADER.pack(*notice) + (self._holdings.pack(*holdings) if holdings else self._all_new)
+        if self._on_device is self._on_host:
+            self._work = self._group.allreduce([self._on_host], self._options)
+        else:
+            self._post_from_device(guards_device)
 
     def read(self) -> Notice | None:
         """The last notices, merged. Waits until every rank has posted its own."""
         if self._work is not None:
-            with phase("read_notice"):
-                if self._on_device is self._on_host:
-                    self._work.wait()
-                elif self._event:
-                    self._event.synchronize()
-                else:
-                    self._on_host.copy_(self._on_device)
-            self._work, self._merged = None, Notice(*_HEADER.unpack_from(self._memory))
+            if self._on_device is self._on_host:
+                self._work.wait()
+            elif self._event:
+                self._event.synchronize()
+            else:
+                self._on_host.copy_(self._on_device)
+            self._work, self._merged = None, Notice._make(_HEADER.unpack_from(self._memory))
         return self._merged
 
     def holdings(self) -> Sequence[int]:

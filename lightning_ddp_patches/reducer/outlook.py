@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..control.bits import NEVER_UNANIMOUS, both_ways
 from ..control.coordinator import Coordinator, Result
 from ..patching.messages import PREFIX
-from .engine import USE_FULL_ENGINE, Evidence, NeedsFullEngine
+from .engine import USE_FULL_ENGINE, Evidence
 from .notices import Holding, Notice, Notices
 
 _EVIDENCE = list(Evidence)
@@ -36,9 +36,11 @@ class Outlook:
     def may_have_collectives(self) -> bool:
         return self.has_collectives or self._suspects_collectives
 
-    @property
-    def expects_unused(self) -> bool:
-        return self._coordinator.backwards < self._walks_until
+    def is_calm(self, is_static: bool) -> bool:
+        """Whether the next backward needs neither a vote nor a walk of its graph."""
+        keeps_order = (self.has_collectives or self._suspects_collectives) and not is_static
+        is_wary = self._coordinator.backwards < max(self._walks_until, self._votes_until)
+        return not (keeps_order or is_wary or self.agreed_evidence)
 
     @property
     def votes_for_askers(self) -> bool:
@@ -120,8 +122,6 @@ class Outlook:
         merged = self.read()
         if merged is None:
             return
-        if self.agreed_evidence:
-            raise NeedsFullEngine(self.agreed_evidence)
         self.has_functions |= bool(merged.has_functions)
         self.has_collectives |= bool(merged.has_collectives)
         if merged.wants_votes:

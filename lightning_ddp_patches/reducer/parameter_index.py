@@ -77,15 +77,14 @@ class ParameterIndex:
         """Like `reach(graph).visible`, but it looks no further than the first."""
         if graph.inputs is not None:
             return bool(self.reach(graph).visible)
-        return any(map(self._slot_by_node.__contains__, graph.nodes()))
+        return graph.has_node(self._slot_by_node.__contains__)
 
     def may_be_reached_by(self, graph: Graph) -> bool:
         """Also through a Python `Function`, or a new accumulator."""
         if graph.inputs is not None:
             return any(map(self.holds_id, graph.inputs))
-        return any(
-            isinstance(node, BackwardCFunction) or id(getattr(node, "variable", None)) in self._slot_by_id
-            for node in graph.nodes()
+        return graph.has_node(
+            lambda node: isinstance(node, BackwardCFunction) or id(getattr(node, "variable", None)) in self._slot_by_id
         )
 
     def reach(self, graph: Graph) -> Reach:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from operator import itemgetter
 from typing import Any, Callable, Collection, Iterable, Iterator
 
 import torch
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return list(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    return list(itertools.chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
 
 
 def unignored_parameters(module: torch.nn.Module, ignored: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -20,7 +20,7 @@ class SignalsDeferred:
         self._is_deferring = True
 
     def __enter__(self) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if threading.get_ident() == threading.main_thread().ident:
             for number in _SIGNALS:
                 handler = _signal.getsignal(number)
                 if callable(handler):

@@ -21,6 +21,7 @@ from .engine import CANNOT_CAPTURE, USE_FULL_ENGINE, Averaged, Claim, Engine, Ev
 from .graph import Graph
 from .notices import Holding, Notices
 from .outlook import Outlook
+from .seldom_used import SeldomUsed
 from .torch_pass import TorchPass, sum_of
 from .torch_reducer import TorchReducer
 from .tracing import log, phase
@@ -37,10 +38,11 @@ class TorchEngine(Engine):
         self._wrapper = weakref.ref(ddp)
         self._slots = list(self.index.parameters)
         self._mask_of_healthy = mask_of(self._slots)
-        self._reducer = TorchReducer(ddp, list(self.index.parameters.values())) if is_heard else None
+        self._reducer = TorchReducer(ddp, list(self.index.parameters.values()) if is_heard else [])
         self._notices = Notices(ddp.process_group, ddp.device, len(self._slots))
         self._outlook = Outlook(self.coordinator, self._notices, on_cpu=ddp.device.type == "cpu")
         self._functions = FunctionWatch()
+        self._seldom_used = SeldomUsed()
         self._forwards = 0  # that would have armed the reducer, since the last synchronising backward
         self._is_first = True
         self._had_trained_statically = has_trained_statically(ddp)
@@ -48,7 +50,7 @@ class TorchEngine(Engine):
         self._last_reached: set[int] = set()  # by the last backward, if that was not all
         # After a backward that raised.
         self._has_committed = self._is_left_armed = self._buckets_have_left = False
-        if not self._reducer or not self._reducer.has_room_for_all():
+        if not is_heard or not self._reducer.has_room_for_all():
             self._outlook.note(Evidence.MISFIT)
 
     @property
@@ -68,9 +70,10 @@ class TorchEngine(Engine):
 
     def rebuild_for_forward(self) -> bool:
         """Returns whether the buckets are new since the last `forward`."""
-        if not self._reducer or self._is_left_armed or self._outlook.agreed_evidence:
+        if self._is_left_armed or self._outlook.agreed_evidence:
             return False
-        self._reducer.rebuild_buckets()
+        if self._is_first:  # later ones have done so themselves
+            self._reducer.rebuild_buckets()
         has_rebuilt, self._reducer.has_rebuilt = self._reducer.has_rebuilt, False
         return has_rebuilt
 
@@ -97,16 +100,36 @@ class TorchEngine(Engine):
         self.send_rest(backward)
         return self.finish(backward)
 
+    def begin_routine(self, graph: Graph, claim: Claim) -> TorchPass | None:
+        """Arm the reducer at once, if nothing suggests that this backward differs from a healthy one."""
+        is_unusual = self._is_first or self._has_committed or not self._forwards or self._functions.is_tripped
+        if is_unusual or graph.inputs is not None or graph.makes_graph or not self.index.is_reached_by(graph):
+            return None
+        backward = TorchPass(graph, claim, False, self.index, is_static(self._wrapper()))
+        if not is_capturing_cuda_graph():
+            self._outlook.catch_up()
+        # The reducer would pass over what a local backward has given to a parameter that this one leaves out.
+        if not self._outlook.is_calm(backward.is_static) or self._seldom_used.reached:
+            return None
+        backward.collectives_before = self.coordinator.begin_backward()
+        backward.state, backward.is_armed = State.COMMITTED, True
+        self._has_committed = self._is_running = True
+        if self._seldom_used.slots and all(map(torch.is_tensor, graph.roots)):
+            self._note_marking(backward, self._seldom_used.slots, unreached=self._seldom_used.slots)
+            self._reducer.arm_to_search(graph.roots, self._seldom_used.slots)
+        else:
+            self._reducer.arm()
+        return backward
+
     @override
     def begin(self, graph: Graph, claim: Claim, has_company: bool = False) -> TorchPass:
         if not is_capturing_cuda_graph():
             self._outlook.catch_up()
+        if self._outlook.agreed_evidence:
+            raise NeedsFullEngine(self._outlook.agreed_evidence)
         backward = TorchPass(graph, claim, has_company, self.index, self._is_static)
         if self._is_left_armed:
             self._begin_again(backward)
-        elif self._is_routine(backward) and self.index.is_reached_by(graph):
-            self._commit(backward)
-            self._arm(backward)
         else:
             self._examine(backward)
         backward.collectives_before = self.coordinator.count_collectives()
@@ -115,6 +138,13 @@ class TorchEngine(Engine):
 
     @override
     def send_rest(self, backward: TorchPass) -> None:
+        self._is_running = False
+        if self._seldom_used.reached:
+            backward.unreached -= self._seldom_used.reached
+            backward.absent -= self._seldom_used.reached
+        if not (backward.is_walked or backward.has_reentered) and backward.is_armed and self._reducer.is_finished():
+            self._outlook.note_armed_backward(self.coordinator.count_collectives() - backward.collectives_before)
+            return
         self._stop_watching(backward)
         if backward.state is State.TENTATIVE:
             if not backward.reached and not self.admission.is_trained_everywhere(backward.graph, self.coordinator):
@@ -147,25 +177,30 @@ class TorchEngine(Engine):
         was_first, self._is_first, self._forwards = self._is_first, False, 0
         self._has_committed = self._is_left_armed = False
         vote, mask = self._outlook.last_vote, self._mask_of_healthy
-        holdings = self._holdings(backward) if backward.marked or backward.absent else None
+        holdings = self._holdings(backward) if backward.unreached else None
         self.local.clear()
+        self._seldom_used.reached.clear()
         is_stirring = self.admission.is_stirring()
-        is_surprised = was_first or is_stirring or bool(holdings or backward.late)
+        # One that torch has left without a gradient is known to have none on any rank.
+        is_in_doubt = bool(holdings and self.index.with_gradient(backward.unreached))
+        is_surprised = was_first or is_stirring or is_in_doubt or bool(backward.late)
         if is_capturing_cuda_graph():
             if is_surprised:
                 raise RuntimeError(CANNOT_CAPTURE)
         elif is_surprised or self._outlook.should_listen(self.admission.has_dormant):
             mask = self._confer(backward, holdings, is_stirring)
         else:
-            self._outlook.post(is_deaf=True)
+            self._outlook.post(is_deaf=True, holdings=holdings)
+            mask &= ~mask_of(backward.unreached)
         if was_first and not self._outlook.agreed_evidence:
-            self._torch.rebuild_buckets()  # here, because the next backward may follow no `forward` on some rank
+            self._reducer.rebuild_buckets()  # here, because the next backward may follow no `forward` on some rank
         self.index.ever_averaged |= mask
         return Averaged(mask, same_gradients=True, vote=vote, is_delayed=True)
 
     @override
     def abort(self, backward: TorchPass, error: BaseException) -> None:
         """Most exceptions end the job, so nothing is sent until this rank tries again."""
+        self._is_running = False
         self._stop_watching(backward)
         self.local.add(self._slots)
         if backward.state is not State.COMMITTED:
@@ -174,7 +209,7 @@ class TorchEngine(Engine):
         backward.state = State.SUSPENDED
         self._outlook.note(Evidence.EXCEPTION)
         self._is_left_armed |= backward.is_armed
-        if backward.is_armed and (self._is_static or not self._torch.is_finished()):
+        if backward.is_armed and (self._is_static or not self._reducer.is_finished()):
             has_sent = self.coordinator.count_collectives() != backward.collectives_before or bool(backward.marked)
             self._buckets_have_left |= has_sent or self._is_static or not self.coordinator.counts_collectives
             if self._wrapper().gradient_as_bucket_view:  # type: ignore[union-attr]
@@ -194,13 +229,8 @@ class TorchEngine(Engine):
     @override
     def close(self) -> None:
         self._functions.close()
-        if self._reducer:
-            self._reducer.close()
-
-    @property
-    def _torch(self) -> TorchReducer:
-        assert self._reducer, "without one, the first vote has chosen the full engine"
-        return self._reducer
+        self._seldom_used.close()
+        self._reducer.close()
 
     @property
     def _is_static(self) -> bool:
@@ -211,13 +241,6 @@ class TorchEngine(Engine):
         return self._is_first and self._is_static and not self._had_trained_statically
 
     # Before backward runs.
-
-    def _is_routine(self, backward: TorchPass) -> bool:
-        """Whether nothing suggests that it differs from a healthy one, so that its graph need not be walked."""
-        graph = backward.graph
-        if self._is_first or not self._forwards or self._functions.is_tripped or self._outlook.expects_unused:
-            return False
-        return not (self._keeps_order(backward) or graph.inputs is not None or graph.makes_graph)
 
     def _keeps_order(self, backward: TorchPass) -> bool:
         """Whether the buckets have to meet other collectives in one order. A static graph is sure to."""
@@ -267,7 +290,7 @@ class TorchEngine(Engine):
             self._has_committed = True
             self.coordinator.begin_backward()
             if self._is_first:
-                self._torch.rebuild_buckets()  # in case stock has just had its first backward
+                self._reducer.rebuild_buckets()  # in case stock has just had its first backward
         return holds
 
     def _vote(self, backward: TorchPass, wants_to_hold: bool, compares: bool) -> bool:
@@ -286,22 +309,21 @@ class TorchEngine(Engine):
         """`unused` are marked at once, so that their buckets need not wait for the end."""
         backward.is_armed, backward.ends_in_callback = True, False
         if backward.is_static and not self._forwards:
-            self._torch.count_forward()
+            self._reducer.count_forward()
         if not unused:
-            self._torch.arm()
+            self._reducer.arm()
             return
-        self._note_marking(backward, unused)
+        self._note_marking(backward, unused, unreached=unused)
         if self._keeps_order(backward):  # so all are marked at one moment, on ranks that hold gradients or none
-            self._torch.arm()
-            self._torch.mark(list(unused))
+            self._reducer.arm()
+            self._reducer.mark(list(unused))
         else:
-            self._torch.mark(self._torch.arm(unused))
+            self._reducer.arm_without(unused)
 
     # After it has run.
 
     def _stop_watching(self, backward: TorchPass) -> None:
-        self._is_running = False
-        backward.hooks.close()
+        backward.remove_hooks()
         watch, backward.collective_watch = backward.collective_watch, None
         if watch:
             has_counted = (
@@ -311,8 +333,8 @@ class TorchEngine(Engine):
                 self._outlook.note_collectives()
 
     def _may_be_unfinished(self, backward: TorchPass) -> bool:
-        if backward.is_static or not (backward.is_walked or backward.has_reentered):
-            return not self._torch.is_finished()
+        if backward.is_static:
+            return not self._reducer.is_finished()
         return bool(backward.marked or self._unreached(backward))
 
     def _unreached(self, backward: TorchPass) -> list[int]:
@@ -337,49 +359,54 @@ class TorchEngine(Engine):
         self._mark_rest(backward, order)
 
     def _mark_rest(self, backward: TorchPass, slots: list[int]) -> None:
-        misfits = self._torch.misfits(slots)
+        misfits = self._reducer.misfits(slots)
         if misfits or backward.reach.is_stale:
             self._outlook.note(Evidence.MISFIT)
         # The reducer would send these, but not write their averages.
         misfits += self.index.with_gradient(self._statically_unused)
-        with self._torch.gradients_set_aside(misfits) as gradients:
-            self._note_marking(backward, slots)
+        with self._reducer.gradients_set_aside(misfits) as gradients:
+            self._note_marking(backward, slots, set(slots).difference(backward.reach.visible, backward.reached))
             if backward.is_static:
-                self._torch.mark_until_finished()
+                self._reducer.mark_until_finished()
             else:
-                self._torch.mark(slots, in_order=self._is_first)
+                self._reducer.mark(slots, in_order=self._is_first)
         for slot, gradient in gradients.items():
             backward.add_late(slot, gradient)
         self._learn_of_unused(backward)
 
-    def _note_marking(self, backward: TorchPass, slots: Collection[int]) -> None:
+    def _note_marking(self, backward: TorchPass, slots: Collection[int], unreached: Collection[int]) -> None:
+        absent = [slot for slot in slots if self.index.parameters[slot].grad is None]
         backward.marked.update(slots)
-        backward.absent += [slot for slot in slots if self.index.parameters[slot].grad is None]
+        backward.unreached.update(unreached, absent)
+        backward.absent.update(absent)
 
     def _learn_of_unused(self, backward: TorchPass) -> None:
         reached = {*backward.reach.visible, *backward.reached}
         if not reached or len(reached) == len(self._slots) or backward.is_static:
             self._last_reached = set()
             return
-        self._outlook.note_unused()
+        if self._reducer.finds_unused and backward.unreached.isdisjoint(self._reducer.sparse_slots):
+            for slot in backward.unreached:
+                self._seldom_used.add(slot, self._reducer.accumulator(slot))
+        else:
+            self._outlook.note_unused()
         # Each would send the buckets of the other as well.
         if self._last_reached and self._last_reached.isdisjoint(reached):
             self._outlook.note(Evidence.SEVERAL_NETWORKS)
         self._last_reached = reached
 
     def _end_first_static_backward(self, backward: TorchPass) -> None:
-        self._torch.end_first_static_backward(self._wrapper())
+        self._reducer.end_first_static_backward(self._wrapper())
         self._statically_unused = [slot for slot in self._slots if self.index.parameters[slot].grad is None]
         self._mask_of_healthy &= ~mask_of(self._statically_unused)
 
-    def _holdings(self, backward: TorchPass) -> list[Holding] | None:
-        """None if every gradient is new."""
-        new = {*backward.reach.visible, *backward.reached, *self.local.slots()}.difference(backward.absent)
-        if len(new) == len(self._slots):
-            return None
-        holdings = [Holding.NEW_GRADIENT if slot in new else Holding.OLD_GRADIENT for slot in self._slots]
-        for slot in backward.absent:
-            holdings[slot] = Holding.NOTHING
+    def _holdings(self, backward: TorchPass) -> list[Holding]:
+        holdings = [Holding.NEW_GRADIENT] * len(self._slots)
+        for slot in backward.unreached:
+            if slot in backward.absent:
+                holdings[slot] = Holding.NOTHING
+            elif slot not in self.local:
+                holdings[slot] = Holding.OLD_GRADIENT
         return holdings
 
     def _confer(self, backward: TorchPass, holdings: list[Holding] | None, is_stirring: bool) -> int:
@@ -429,8 +456,8 @@ class TorchEngine(Engine):
 
     def _abandon_failed_backward(self) -> None:
         """Send the buckets that are left, to learn whether all ranks have failed. Raises either way."""
-        with self._torch.gradients_set_aside(self._slots) as gradients:
-            self._torch.mark_until_finished()
+        with self._reducer.gradients_set_aside(self._slots) as gradients:
+            self._reducer.mark_until_finished()
         for slot, parameter in self.index.parameters.items():
             parameter.grad = gradients.get(slot)
         self._outlook.post(has_failed=True)

@@ -27,11 +27,12 @@ class TorchPass(Pass):
         self.evidence: Evidence | None = None  # on which all ranks have agreed in this backward's vote
         self.reached: list[int] = []  # slots that got a gradient, besides those that the graph shows
         self.marked: set[int] = set()  # slots that the reducer knows of, besides those that the graph shows
-        self.absent: list[int] = []  # slots that had no gradient when they were marked
+        self.unreached: set[int] = set()  # those of them that got no gradient from this backward
+        self.absent: set[int] = set()  # those of them that had none at all
         self.late: dict[int, torch.Tensor] = {}  # gradients that the buckets did not carry
         self.collectives_before = 0
         self.collective_watch: CollectiveWatch | None = None
-        self.hooks = contextlib.ExitStack()
+        self._hooks: contextlib.ExitStack | None = None
         self._index = index
         self._reach: Reach | None = None
         self._is_listening = False
@@ -77,9 +78,14 @@ class TorchPass(Pass):
     def add_late(self, slot: int, gradient: torch.Tensor) -> None:
         self.late[slot] = sum_of(self.late.get(slot), gradient)
 
+    def remove_hooks(self) -> None:
+        if self._hooks:
+            self._hooks.close()
+
     def _hook(self, parameter: torch.Tensor, hook: Callable[[Any], Any]) -> None:
         if parameter.requires_grad:
-            self.hooks.enter_context(hooked(parameter, hook))
+            self._hooks = self._hooks or contextlib.ExitStack()
+            self._hooks.enter_context(hooked(parameter, hook))
 
     def _on_gradient(self, slot: int, _: Any) -> None:
         self.reached.append(slot)

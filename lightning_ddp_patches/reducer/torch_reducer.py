@@ -10,6 +10,7 @@ import contextlib
 from typing import Any, Collection, Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 
 from ..torch_versions import BUCKETS_TAKE_COMPLEX, end_first_static_backward, gradient_dtype, is_static
 from .autograd_engine import unwatched_backward
@@ -44,14 +45,21 @@ class TorchReducer:
     def __init__(self, ddp: Any, parameters: Sequence[torch.Tensor]) -> None:
         self.has_rebuilt = False  # and `forward` has yet to hear of it
         self._reducer, self._parameters = ddp.reducer, parameters
-        self._finds_unused = ddp.find_unused_parameters
+        # Past our own wraps of these.
+        self._prepare, self._rebuild = (
+            getattr(method, "stock", method)
+            for method in (dist.Reducer.prepare_for_backward, dist.Reducer._rebuild_buckets)
+        )
+        self.finds_unused = ddp.find_unused_parameters
         tables = set(map(id, sparse_tables(ddp.module)))
         self.sparse_slots = {slot for slot, each in enumerate(parameters) if id(each) in tables}
         self._kinds = [(each.dtype, each.device) for each in parameters]
         # These lead to the reducer's accumulators for good, also after a parameter is frozen or cast.
         with trainable(parameters), torch.enable_grad():
             self._markers = [Marker.apply(each) for each in parameters]
-            self._marker_of_all = Marker.apply(*parameters)
+            self._marker_of_all = Marker.apply(*parameters) if parameters else None
+        self._searched_for: set[int] = set()
+        self._marker_of_others: list[torch.Tensor] = []
 
     def has_room_for_all(self) -> bool:
         return all(
@@ -59,30 +67,43 @@ class TorchReducer:
             for each in self._parameters
         )
 
-    def arm(self, unused: Collection[int] = ()) -> list[int]:
-        """For the next backward. Returns those of `unused` that the reducer does not mark by itself."""
-        # With `find_unused_parameters` it searches what we give it, and marks the parameters that it does not find.
-        found_out = {slot for slot in unused if self._parameters[slot].grad is None} if self._finds_unused else set()
-        found_out -= self.sparse_slots
-        roots = [self._marker_of_all]
-        if found_out:
-            roots = [marker for slot, marker in enumerate(self._markers) if slot not in found_out]
-        self._call("prepare_for_backward", roots)
-        return [slot for slot in unused if slot not in found_out]
+    def accumulator(self, slot: int) -> Any:
+        return self._markers[slot].grad_fn.next_functions[0][0]
+
+    def arm(self) -> None:
+        """For the next backward. With `find_unused_parameters` it searches what we give it, and finds them all."""
+        self._prepare(self._reducer, [self._marker_of_all])
+
+    def arm_to_search(self, roots: Sequence[Any], slots: Collection[int]) -> None:
+        """With `find_unused_parameters`: let it find out which of these the graph does not reach, and mark them."""
+        if self._searched_for != slots:
+            self._searched_for = set(slots)
+            others = [marker for slot, marker in enumerate(self._markers) if slot not in slots]
+            with torch.enable_grad():
+                self._marker_of_others = [Marker.apply(*others)] if others else []
+        self._prepare(self._reducer, [*roots, *self._marker_of_others])
+
+    def arm_without(self, unused: Collection[int]) -> None:
+        """For a backward that is known not to reach these."""
+        # If it searches, it marks what it does not find by itself, and needs no zeros for that.
+        hidden = {slot for slot in unused if self._parameters[slot].grad is None} if self.finds_unused else set()
+        hidden -= self.sparse_slots
+        self._prepare(self._reducer, [marker for slot, marker in enumerate(self._markers) if slot not in hidden])
+        self.mark([slot for slot in unused if slot not in hidden])
 
     def count_forward(self) -> None:
         """A static graph's reducer tells its first backward from later ones by the forwards."""
-        self._call("prepare_for_forward")
+        self._reducer.prepare_for_forward()
 
     def end_first_static_backward(self, ddp: Any) -> None:
         """That one only counts gradients. Stock ends it from a node of its own, which backward may never pass."""
         assert is_static(ddp)
-        self._call("_delay_all_reduce")
+        self._reducer._delay_all_reduce()
         end_first_static_backward(ddp)
 
     def rebuild_buckets(self) -> None:
         """A collective, the first time that the reducer knows the gradients' order. Raises in mid-reduction."""
-        self.has_rebuilt |= bool(self._call("_rebuild_buckets"))
+        self.has_rebuilt |= self._rebuild(self._reducer)
 
     def is_finished(self) -> bool:
         """Or not begun. Like `rebuild_buckets`, because that is the one way to ask on every torch."""
@@ -129,11 +150,7 @@ class TorchReducer:
                 parameters[slot].grad, parameters[slot].data = None, data
 
     def close(self) -> None:
-        self._reducer, self._markers, self._marker_of_all = None, [], None
-
-    def _call(self, name: str, *args: Any) -> Any:
-        method = getattr(type(self._reducer), name)
-        return getattr(method, "stock", method)(self._reducer, *args)  # past our own wrap of it
+        self._reducer, self._markers, self._marker_of_all, self._marker_of_others = None, [], None, []
 
     def _is_cast(self, slot: int) -> bool:
         parameter = self._parameters[slot]
@@ -150,11 +167,10 @@ class TorchReducer:
             parameter = self._parameters[slot]
             if slot in self.sparse_slots and (parameter.grad is None or not parameter.grad._nnz()):
                 parameter.grad = empty_sparse_gradient(parameter, 1)
-            elif parameter.grad is None and self._finds_unused:  # it refuses to mark one that has none
+            elif parameter.grad is None and self.finds_unused:  # it refuses to mark one that has none
                 parameter.grad = torch.zeros_like(parameter)
         # The user's hooks must not run for a gradient that does not exist.
-        accumulators = [self._markers[slot].grad_fn.next_functions[0][0] for slot in slots]
-        return hooks_muted([self._parameters[slot] for slot in slots], accumulators)
+        return hooks_muted([self._parameters[slot] for slot in slots], map(self.accumulator, slots))
 
     def _run_markers(self, slots: Sequence[int]) -> None:
         if slots:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
 import torch.distributed as dist
 from torch.autograd.function import BackwardCFunction
 
@@ -45,6 +46,39 @@ _function_watches: list[FunctionWatch] = []
 _node_constructor = SharedWraps(
     lambda wraps: wraps.replace(BackwardCFunction, "__init__", never_compiled(_on_new_node))
 )
+
+
+class ThawWatch:
+    """Notices that a parameter is unfrozen. Looking at thousands of frozen ones would take milliseconds a step."""
+
+    def __init__(self) -> None:
+        self.is_tripped = False
+        _thaw_watches.append(self)
+        _parameter_setters.hold()
+
+    def close(self) -> None:
+        _thaw_watches.remove(self)
+        _parameter_setters.release()
+
+
+def _watch_setters(wraps: Wraps) -> None:
+    attribute, method = torch.Tensor.requires_grad, torch.nn.Parameter.requires_grad_
+
+    def tripping(setter: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled
+        def set_and_trip(*args: Any, **kwargs: Any) -> Any:
+            for watch in _thaw_watches:
+                watch.is_tripped = True
+            return setter(*args, **kwargs)
+
+        return set_and_trip
+
+    wraps.replace(torch.nn.Parameter, "requires_grad", property(attribute.__get__, tripping(attribute.__set__)))
+    wraps.replace(torch.nn.Parameter, "requires_grad_", tripping(method))
+
+
+_thaw_watches: list[ThawWatch] = []
+_parameter_setters = SharedWraps(_watch_setters)
 
 
 class CollectiveWatch:

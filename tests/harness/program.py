@@ -188,11 +188,18 @@ def module_for(model, package=pl):
     return ModuleWithOptimizerIndex() if takes_index else Module()
 
 
+def wrapper_options(model):
+    options = {**SEVERAL_BUCKETS, **dict(model.ddp)}
+    # Older torch makes its first bucket this large whatever the cap is, which would be all of a test's model.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = min(1 << 20, int(options["bucket_cap_mb"] * (1 << 20)))
+    return options
+
+
 def fit(program, module=None, package=pl, **arguments):
     """Train by Lightning, and return the module."""
     module = module_for(build(program), package) if module is None else module
     model = module.program
-    ddp = {**SEVERAL_BUCKETS, **dict(model.ddp)}
+    ddp = wrapper_options(model)
     trainer = rank_trainer(model.is_manual, ddp, package=package, accumulate_grad_batches=model.accumulate, **arguments)
     trainer.fit(module)
     return module
@@ -200,7 +207,7 @@ def fit(program, module=None, package=pl, **arguments):
 
 def by_patch_ddp(program):
     model = build(program)
-    wrapper = lightning_ddp_patches.patch_ddp(DistributedDataParallel(model, **{**SEVERAL_BUCKETS, **dict(model.ddp)}))
+    wrapper = lightning_ddp_patches.patch_ddp(DistributedDataParallel(model, **wrapper_options(model)))
     model.prepare(wrapper)
     optimizers = model.optimizers()
     for index in range(model.steps):

@@ -36,7 +36,10 @@ class SameBatches(Comparison):
 
     @override
     def on_batch(self, batch: Any, loader: int) -> None:
-        if self._is_done or self.fit.is_evaluating or len(self._fingerprints) == _BATCHES:
+        if self.fit.is_evaluating:
+            return
+        if self._is_done or len(self._fingerprints) == _BATCHES:
+            self.fit.stop_telling(self.on_batch, self.on_loss)
             return
         leaves = loaders.loaders_in(self.fit.trainer.train_dataloader)
         self._has_stream = not leaves or any(map(loaders.is_stream, leaves))

@@ -33,12 +33,15 @@ class WeightsDiffer(Comparison):
         if self._first_seen is None and self.fit.wrapper is not None and self.fit.coordinator.size > 1:
             parameters = self._parameters()
             self._first_seen = {name: checksum(each) for name, each in parameters.items() if name not in self._trained}
+        if self.fit.wrapper is not None:
+            self.fit.stop_telling(self.on_batch_start)
 
     @override
     def on_backward_start(self, is_local: bool) -> None:
         if self._before_first_step is None and self._first_seen is not None and self.fit.wrapper is not None:
             parameters = self._parameters()
             self._before_first_step = {name: checksum(parameters[name]) for name in self._trained & parameters.keys()}
+        self.fit.stop_telling(self.on_backward_start, self.on_gradients_due)
 
     @override
     def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:

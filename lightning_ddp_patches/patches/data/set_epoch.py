@@ -36,7 +36,7 @@ class SetEpoch(Patch):
         self._told: int | None = None  # the last epoch
         self._untold: list[Any] = []  # by Lightning, the outermost first
         self._have_heard: set[int] = set()  # since we last told them
-        self._listening = Wraps()
+        self._listening, self._until_told = Wraps(), Wraps()
         self._fetched_for: int | None = 0  # the epoch of the early iterator, until the first epoch has begun
 
     @staticmethod
@@ -47,8 +47,10 @@ class SetEpoch(Patch):
     @override
     def on_fit_start(self) -> None:
         fit = self.fit
-        fit.wrap_target(fit.seams.loop.module_hooks, self._hook)
+        if fit.seams.loop.module_hooks == fit.seams.hooks:  # then an epoch's start is heard inside that very call
+            fit.wrap_target(fit.seams.hooks, self._hook)
         fit.cleanup.callback(lambda: self._listening.undo())
+        fit.cleanup.callback(lambda: self._until_told.undo())
         if fit.seams.data.fetches_before_epoch:
             on_each_loader(fit.package, fit.seams, fit.wraps, self._prepare)
             fit.wrap(fit.seams.loop.feed, self._feed)
@@ -61,7 +63,10 @@ class SetEpoch(Patch):
         self._untold = _untold_in(
             loaders.loaders_in(fit.trainer.train_dataloader), told, fit.find(fit.seams.loop.epoch)
         )
-        self._listening = Wraps()
+        self._until_told.undo()
+        self._listening, self._until_told = Wraps(), Wraps()
+        if fit.seams.loop.module_hooks != fit.seams.hooks:  # only for now, since it would slow each hook of each step
+            fit.wrap_target(fit.seams.loop.module_hooks, self._hook, self._until_told)
         for sampler in self._untold:
             self._listening.wrap_method(sampler, "set_epoch", partial(self._hear, id(sampler)))
 
@@ -82,6 +87,7 @@ class SetEpoch(Patch):
             if self._have_heard.isdisjoint(map(id, (sampler, *loaders.samplers_in(sampler)))):
                 _tell(sampler, self._told)
         self._untold = []
+        self._until_told.undo()
         self._have_heard.clear()
 
     def _prepare(self, request: LoaderRequest, loader: Any) -> Any:

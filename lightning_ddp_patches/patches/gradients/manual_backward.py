@@ -83,7 +83,8 @@ class ManualBackward(Patch):
 
     @override
     def on_backward_start(self, is_local: bool) -> None:
-        self._seen = _Seen(manual_in_this_batch=True, manual_since_last_step=True, last_was_local=is_local)
+        self._seen.manual_in_this_batch = self._seen.manual_since_last_step = True
+        self._seen.last_was_local = is_local
 
     @override
     def on_empty_backward(self) -> None:
@@ -100,7 +101,8 @@ class ManualBackward(Patch):
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
-        self._settled(averaged.mask)
+        if not averaged.is_delayed:  # which only the default engine's are, under automatic optimization
+            self._settled(averaged.mask)
 
     @override
     def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:

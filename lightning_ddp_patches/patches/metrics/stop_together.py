@@ -63,7 +63,7 @@ class StopTogether(Patch):
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
         is_outdated, self._has_settled = averaged.is_delayed and self._has_settled, False
-        if self.fit.in_lockstep and not is_outdated:
+        if averaged.vote.flags and self.fit.in_lockstep and not is_outdated:
             self._grant(averaged.vote.flags)
 
     @override
