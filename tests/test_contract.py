@@ -19,6 +19,13 @@ STOCK_FAULTS = {
     "FunctionThatStartsToReenter": TWICE,
     "LateGradientAsViews": TWICE,
     "CheckpointOnOneRankBesideCollective": (TWICE, "mispaired collectives"),  # whichever rank is first
+    "CollectiveBesideAnUnusedLayer": ("mispaired collectives", UNFINISHED),
+    "LateSharingOnOneRank": TWICE,
+    "UnfrozenAndUsedOnOneRank": DIVERGED,
+    "BranchInTheLocalMicroBatch": DIVERGED if (1, 9) <= TORCH < (2, 4) else "right",
+    "SparseByFunction": "sparse gradient",
+    "NoneFromAFunction": "wrong",
+    "AutomaticCast": DIVERGED,
     "LayerDrop": UNFINISHED,
     "Unused": UNFINISHED,
     "Unfreezing": DIVERGED,
@@ -62,6 +69,7 @@ STOCK_FAULTS = {
 UNAVAILABLE = {
     "AlternatingOptimizers": LIGHTNING >= (2, 0),
     "FairscaleGan": not importlib.util.find_spec("fairscale"),
+    "SparseByFunction": TORCH < (1, 9),
     "Inputs": TORCH < (1, 8),
 }
 NAMES = [name for name in STOCK_FAULTS if not UNAVAILABLE.get(name)]
@@ -72,6 +80,18 @@ def test_matches_the_reference(name):
     assert_right(getattr(programs, name))
 
 
+# The others change to the full engine by themselves.
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Unused", "ConstantLoss", "NoneOnOneRank", "NoneOnEveryRankAfterAccumulating", "SparseEmbedding"),
+        *("Experts", "Ppo", "Sac", "PlainThroughAlias", "CollectiveBesideAnUnusedLayer"),
+    ],
+)
+def test_also_on_the_full_engine(name):
+    assert_right(getattr(programs, name), enable="full_engine")
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_stock_fails_in_its_particular_way(name):
     expected = STOCK_FAULTS[name]
@@ -79,7 +99,7 @@ def test_stock_fails_in_its_particular_way(name):
 
 
 def after_steady_steps(program, count=12):
-    """By then the ranks follow a plan with no vote and no walk of the graph, and the program is a surprise."""
+    """By then the ranks neither vote on a plan nor walk the graph, and the program is a surprise."""
 
     def plain_loss(self, x):
         return Program.forward(self, x).pow(2).mean()
@@ -105,8 +125,8 @@ def after_steady_steps(program, count=12):
     return type("Surprising", (program,), {"steps": count + program.steps, **method})
 
 
-# In that one the plain loss reaches no trainable parameter.
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"SwitchingAdapters"}))
+# In the first the plain loss reaches no trainable parameter. The second is looked for in a first backward only.
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"SwitchingAdapters", "SparseByFunction"}))
 def test_also_as_a_surprise_after_steady_steps(name):
     assert_right(after_steady_steps(getattr(programs, name)))
 

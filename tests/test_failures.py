@@ -29,6 +29,44 @@ def test_a_caught_exception_and_another_try(failing_ranks, plain):
     assert_right(type("Variant", (Retry,), {"failing_ranks": failing_ranks, "plain": plain}))
 
 
+def fails_in_a_healthy_backward(failing_ranks, step, **ddp):
+    """In a hook, so that nothing warns of it, and after the last two layers have their gradients."""
+
+    def fail(_):
+        raise RuntimeError("out of memory")
+
+    class Fails(Program):
+        plain, steps = True, 7
+
+        def step(self, x, optimizers, run):
+            if run.index == step and run.rank in failing_ranks and run.model is not self:
+                with self.stem[2].weight.register_hook(fail), pytest.raises(RuntimeError, match="out of memory"):
+                    run.backward(run.model(x).mean())
+            programs.descend(run, run.model(x).pow(2).mean(), optimizers[0])
+
+    Fails.ddp = tuple(ddp.items())
+    return Fails
+
+
+@pytest.mark.parametrize("step", [0, 4])
+@pytest.mark.parametrize("as_views", [False, True])
+def test_every_rank_tries_again_after_torchs_buckets_have_left(step, as_views):
+    assert_right(fails_in_a_healthy_backward((0, 1), step, gradient_as_bucket_view=as_views))
+
+
+@pytest.mark.parametrize("step", [0, 4])
+def test_one_rank_tries_again_before_any_has(step):
+    assert_right(fails_in_a_healthy_backward((1,), step, bucket_cap_mb=25))
+
+
+def test_one_rank_that_tries_again_after_that_needs_the_full_engine_and_says_so():
+    program = fails_in_a_healthy_backward((1,), 4)
+    for rank in attempt(lambda: weights(train(program)), timeout=20):
+        assert "backward raised on rank 1 after some of its buckets had left" in rank.error
+        assert "LIGHTNING_DDP_PATCHES_ENABLE=full_engine" in rank.error
+    assert_right(program, enable="full_engine")
+
+
 def test_with_bucket_views_every_rank_hears_of_a_failure():
     views = {"ddp": (("gradient_as_bucket_view", True),)}
     assert_right(type("Everywhere", (Retry,), views))
@@ -52,15 +90,16 @@ def test_stepping_on_the_partial_gradients_of_a_caught_exception():
     assert_right(Partial)
 
 
-def test_an_uncaught_exception_ends_every_rank():
+@pytest.mark.parametrize(("engine", "words"), [("", "by peer"), ("full_engine", "lost the other ranks")])
+def test_an_uncaught_exception_ends_every_rank(engine, words):
     class Fatal(programs.Healthy):
         def loss(self, x, run):
             hidden = self.stem(x)
             return self.head(Explodes.apply(hidden) if (run.index, run.rank) == (2, 1) else hidden).mean()
 
-    first, second = attempt(lambda: weights(train(Fatal)), timeout=20)
+    first, second = attempt(lambda: weights(train(Fatal)), timeout=20, enable=engine)
     assert "out of memory" in second.error
-    assert "lost the other ranks" in first.error
+    assert words in first.error
 
 
 def test_a_killed_rank_ends_the_job():

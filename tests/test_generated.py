@@ -1,6 +1,7 @@
 """Seeded random training programs against the naive reference.
 
 GENERATED_PROGRAMS=first:last picks the seeds, as in `GENERATED_PROGRAMS=0:1000`.
+GENERATED_ENABLE=full_engine runs them on that engine from the first step.
 """
 
 import contextlib
@@ -35,6 +36,8 @@ def generate(seed, ranks):
     to_none = choose.random() < 0.5
     # A graph that holds for some steps lets the ranks settle on a plan, which the next one then breaks.
     steps_alike = choose.choice([1, 1, 6])
+    # A job leaves torch's reducer at its first checkpoint, so many have none, or none at first.
+    first_checkpoint = random.Random(f"checkpoints {seed}").choice([0, 3, 99, 99])
 
     def dice(run, *purpose, shared=False):
         return random.Random(
@@ -68,7 +71,7 @@ def generate(seed, ranks):
         def forward(self, x, run, turn):
             x = x.double().requires_grad_()
             for part in range(2):
-                x = self.chain(dice(run, turn, part), 0)(x)
+                x = self.chain(dice(run, turn, part), 0 if run.index >= first_checkpoint else 2)(x)
                 x = SumOverRanks.apply(x) if collectives and part == 0 else x
             if self.plain:  # a plain backward synchronises only if it reaches a parameter
                 x = x + self.layers[-1].bias
@@ -148,7 +151,7 @@ def failures(seeds, ranks):
 def test_generated_programs_match_the_reference(first):
     seeds = range(first, min(first + SEEDS_PER_LAUNCH, LAST))
     count = 3 if first // SEEDS_PER_LAUNCH % 4 == 3 else 2
-    ranks = launch(lambda: failures(seeds, count), count, timeout=240)
+    ranks = launch(lambda: failures(seeds, count), count, timeout=240, enable=os.environ.get("GENERATED_ENABLE", ""))
     for rank in ranks:
         assert {seed: wrong for seed, (wrong, _) in rank.value.items() if wrong} == {}
         assert not [seed for seed in seeds if mismatch(ranks[0].value[seed][1], rank.value[seed][1], exact=True)]

@@ -58,7 +58,7 @@ def test_ranks_that_wait_for_each_other_are_told_so_and_wait_as_on_stock():
 
 
 @pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
-def test_a_rank_that_never_comes_meets_the_groups_time_out(debug):
+def test_on_the_full_engine_a_rank_that_never_comes_meets_the_groups_time_out(debug):
     if debug == "DETAIL" and TORCH >= (2, 13):
         pytest.skip("stock DDP crashes here on the CPU")
 
@@ -72,7 +72,7 @@ def test_a_rank_that_never_comes_meets_the_groups_time_out(debug):
         getattr(dist, "set_debug_level_from_env", tuple)()
         return with_time_out(Stuck, 2)()
 
-    assert "time-out of 0:00:02" in attempt(run)[0].error
+    assert "time-out of 0:00:02" in attempt(run, enable="full_engine")[0].error
 
 
 def test_a_slow_rank_is_not_out_of_step():
@@ -100,10 +100,18 @@ def uneven(program, **arguments):
 
 @pytest.mark.parametrize("program", [programs.Healthy, programs.Gan])
 def test_loaders_of_different_lengths_get_a_warning_and_then_the_error(program):
-    ranks = attempt(lambda: uneven(program), timeout=20, skip="uneven_inputs")
+    ranks = attempt(lambda: uneven(program), timeout=20, skip="uneven_inputs", enable="full_engine")
     assert "(rank 0: 3; rank 1: 4 batches), so step 3 of epoch 0" in ranks[1].said("differ in length")[0]
     assert "starting a synchronising backward in step 3 of epoch 0" in ranks[1].error
     assert HAS_COLLECTIVE_EACH_STEP or "rank 0: ending training after step 2 of epoch 0" in ranks[0].error
+
+
+@pytest.mark.skipif(HAS_COLLECTIVE_EACH_STEP, reason="rank 0 is then in a collective of stock's")
+def test_on_torchs_reducer_the_rank_that_ends_gives_that_error():
+    ranks = attempt(lambda: uneven(programs.Healthy), timeout=20, skip="uneven_inputs")
+    assert "(rank 0: 3; rank 1: 4 batches), so step 3 of epoch 0" in ranks[1].said("differ in length")[0]
+    assert "ending training after step 2 of epoch 0; rank 1: in or past a synchronising backward" in ranks[0].error
+    assert ranks[1].error not in ("", "HANG")
 
 
 def test_different_lengths_do_not_matter_to_a_run_that_stops_earlier():

@@ -28,8 +28,8 @@ def expected_gradients(program=Program):
     return gradients(model)
 
 
-def assert_gradients(function):
-    for rank in launch(lambda: (expected_gradients(), function())):
+def assert_gradients(function, **settings):
+    for rank in launch(lambda: (expected_gradients(), function()), **settings):
         assert rank.value[0].keys() == rank.value[1].keys()
         assert not mismatch(*rank.value)
 
@@ -158,9 +158,10 @@ def test_a_communication_hook_from_before_or_after(before):
 
     assert_gradients(hooked)
     if before and TORCH < (1, 10):
-        assert "registered after patch_ddp" in errors(attempt(without_lightning))
+        assert "registered after patch_ddp" in errors(attempt(without_lightning, enable="full_engine"))
     else:
-        assert_gradients(without_lightning)
+        assert_gradients(without_lightning, enable="full_engine")
+    assert_gradients(without_lightning)
 
 
 @pytest.mark.skipif(TORCH < (1, 10), reason="the hook needs NCCL")
@@ -177,18 +178,19 @@ def test_torchs_own_compression_hook():
         assert not mismatch(*rank.value, exact=True)
 
 
-def test_the_old_reducer_goes_at_once_and_the_rest_with_the_wrapper():
+@pytest.mark.parametrize("engine", ["", "full_engine"])
+def test_only_the_full_engine_frees_torchs_reducer_and_the_rest_goes_with_the_wrapper(engine):
     def freed():
-        stock_backward = torch.autograd.backward
+        stock_engine = torch.autograd.Variable._execution_engine
         wrapper = DistributedDataParallel(block())
         reducer, parameter = weakref.ref(wrapper.reducer), weakref.ref(wrapper.module[0].weight)
         patch_ddp(wrapper)(batch(0)).sum().backward()
-        assert reducer() is None
+        assert (reducer() is None) == bool(engine)
         del wrapper
         gc.collect()
-        return parameter() is None and torch.autograd.backward is stock_backward
+        return parameter() is None and torch.autograd.Variable._execution_engine is stock_engine
 
-    assert all(rank.value for rank in launch(freed))
+    assert all(rank.value for rank in launch(freed, enable=engine))
 
 
 def test_a_deep_copy_is_a_working_stock_wrapper():
@@ -202,5 +204,9 @@ def test_a_deep_copy_is_a_working_stock_wrapper():
 
 @pytest.mark.parametrize("mode", ["off", "audit"])
 def test_does_nothing_when_switched_off(mode):
-    ranks = launch(lambda: isinstance(patch_ddp(DistributedDataParallel(block())).reducer, dist.Reducer), mode=mode)
-    assert all(rank.value for rank in ranks)
+    def gradient_without_a_forward():
+        wrapper = patch_ddp(DistributedDataParallel(torch.nn.Linear(1, 1)))
+        (wrapper.module.weight.sum() * dist.get_rank()).backward()
+        return wrapper.module.weight.grad.item()
+
+    assert [rank.value for rank in launch(gradient_without_a_forward, mode=mode)] == [0, 1]

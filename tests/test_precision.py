@@ -83,8 +83,34 @@ def test_the_same_under_manual_optimization(bare):
     assert_right(Manual, with_scaler)
 
 
+@needs_cpu_scaler
+@pytest.mark.parametrize("skipper", ["scaler", "user"])
+@pytest.mark.parametrize("first_by", ["hand", "manual_backward"])
+def test_gradients_that_are_assigned_after_a_skipped_step(skipper, first_by):
+    class Assigns(programs.Program):
+        def optimizers(self):
+            return [SkipsOverflows(self.parameters(), lr=0.05, momentum=0.9)]
+
+        def step(self, x, optimizers, run):
+            loss = self(x).pow(2).mean() * (float("inf") if run.index == 1 else 1)
+            self.zero_grad()
+            if not hasattr(run, "module") or (first_by == "manual_backward" and run.index == 1):
+                run.backward(loss)
+            else:
+                scaled = run.module.trainer.precision_plugin.scaler.scale(loss)
+                for parameter, gradient in zip(self.parameters(), torch.autograd.grad(scaled, self.parameters())):
+                    parameter.grad = gradient
+            if skipper == "user" and run.index == 1 and hasattr(run, "module"):
+                run.module.trainer.precision_plugin.scaler.unscale_(optimizers[0].optimizer)
+                run.module.trainer.precision_plugin.scaler.update()
+            else:
+                optimizers[0].step()
+
+    assert_right(Assigns, with_scaler)
+
+
 @needs_compile
-@pytest.mark.parametrize("program", [programs.Unused, programs.LocalThenSynchronising])
+@pytest.mark.parametrize("program", [programs.Unfreezing, programs.LocalThenSynchronising])
 def test_a_compiled_module(program):
     program = type("Compiled", (program,), {"ddp": (*program.ddp, USUAL_BUCKETS)})
 

@@ -1,11 +1,12 @@
 """The path that a job takes on an accelerator, on a simulated device whose group behaves as NCCL's."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import pytorch_lightning as pl
 from harness import device_cases, programs
-from harness.program import build, fit, module_for
+from harness.program import build, fit, mismatch, module_for, naive, train, weights
 from harness.ranks import SIMULATED, launch
 from harness.releases import TORCH
 from test_contract import NAMES, after_steady_steps
@@ -15,7 +16,8 @@ if TORCH < (2, 13):
 
 from harness.simulated.timeline import log
 
-FAULTY_PROGRAMS = [name for name in NAMES if name != "SparseEmbedding"]  # NCCL reduces no sparse gradient
+# NCCL reduces no sparse gradient, and unfreezing on one rank has a test of its own.
+FAULTY_PROGRAMS = [name for name in NAMES if name not in ("SparseEmbedding", "SparseByFunction", "UnfreezingOnOneRank")]
 
 
 def on_the_device(function, count, **settings):
@@ -38,6 +40,42 @@ def test_gradients(names):
 def test_gradients_as_a_surprise_after_steady_steps():
     surprises = {name: after_steady_steps(getattr(programs, name)) for name in device_cases.SURPRISES}
     device_cases.assert_programs_right(surprises, on_the_device)
+
+
+def test_the_full_engine_from_the_first_step():
+    chosen = {name: getattr(programs, name) for name in ("Healthy", "NoneOnOneRank", "UnfreezingOnOneRank")}
+    chosen["late"] = programs.starts_to_reenter(ranks=(1,))
+    device_cases.assert_programs_right(chosen, partial(on_the_device, enable="full_engine"))
+
+
+def test_a_layer_that_one_rank_unfreezes_first_trains_from_the_next_step_on_all():
+    """No host waits here, so the other rank has stepped before it can hear of that."""
+    reference = launch(lambda: naive(programs.unfreezing_at(3)), mode="off")[0].value
+    ranks = on_the_device(lambda: on_the_host(train(programs.UnfreezingOnOneRank)), 2)
+    assert [mismatch(reference, rank.value) for rank in ranks] == [[], []]
+    assert [len(rank.said("ENABLE=full_engine")) for rank in ranks] == [1, 0]
+
+
+def test_a_function_that_starts_to_reenter_on_every_rank():
+    device_cases.assert_programs_right({"late": programs.starts_to_reenter(ranks=(0, 1))}, on_the_device)
+
+
+def test_one_that_does_on_one_rank_stops_every_rank_before_it_has_wrong_weights():
+    def run():
+        module = module_for(build(programs.starts_to_reenter(ranks=(1,))))
+        type(module).on_train_batch_end = lambda self, *_: stepped.append(on_the_host(self))
+        with pytest.raises(RuntimeError) as error:
+            fit(None, module)
+        return len(stepped), str(error.value)
+
+    stepped = []
+    first, second = (rank.value for rank in launch(run, backend=SIMULATED, group_timeout=30))
+    assert (first[0], second[0]) == (programs.FIRST_REENTRY, programs.FIRST_REENTRY)
+    assert "LIGHTNING_DDP_PATCHES_ENABLE=full_engine" in second[1]
+
+
+def on_the_host(model):
+    return {name: each.cpu() for name, each in weights(model).items()}
 
 
 def test_uneven_shards():

@@ -1,16 +1,33 @@
-"""Where our reducer can be seen, it is torch's."""
+"""Where an engine can be seen, it is torch's reducer. Each test runs on both."""
+
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import hooks, programs
-from harness.program import WIDTH, assert_as_on_stock, batch, block, build, fit, module_for, train, weights
-from harness.ranks import launch
+from harness import hooks, programs, ranks
+from harness import program as harness_program
+from harness.program import WIDTH, batch, block, build, fit, module_for, train, weights
 from harness.releases import TORCH
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp, undo
+
+
+@pytest.fixture(params=["", "full_engine"], ids=["default", "full"])
+def engine(request):
+    return request.param
+
+
+@pytest.fixture
+def launch(engine):
+    return partial(ranks.launch, enable=engine)
+
+
+@pytest.fixture
+def assert_as_on_stock(engine):
+    return partial(harness_program.assert_as_on_stock, enable=engine)
 
 
 def plain_steps(wrapper, inputs=batch, steps=6):
@@ -22,7 +39,7 @@ def plain_steps(wrapper, inputs=batch, steps=6):
     return weights(wrapper.module)
 
 
-def test_one_rank_reads_everything_that_the_reducer_and_the_logger_show():
+def test_one_rank_reads_everything_that_the_reducer_and_the_logger_show(assert_as_on_stock):
     class Curious(programs.Healthy):
         ddp, seen = programs.FIND_UNUSED, None
 
@@ -48,7 +65,7 @@ def test_one_rank_reads_everything_that_the_reducer_and_the_logger_show():
 
 
 @pytest.mark.parametrize("program", [programs.Healthy, programs.Checkpointed])
-def test_the_engines_callbacks_see_the_gradients_that_they_see_on_stock(program):
+def test_the_engines_callbacks_see_the_gradients_that_they_see_on_stock(program, assert_as_on_stock):
     """Stock averages in a callback that it queues at the last gradient."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -71,7 +88,7 @@ def test_the_engines_callbacks_see_the_gradients_that_they_see_on_stock(program)
     assert torch.equal(first["queued twice"][-1], second["queued twice"][-1])
 
 
-def test_adascale():
+def test_adascale(assert_as_on_stock):
     adascale = pytest.importorskip("fairscale.optim").AdaScale
 
     def run():
@@ -88,7 +105,7 @@ def test_adascale():
 
 
 @pytest.mark.skipif(TORCH < (2, 4), reason="stock cannot compress complex gradients")
-def test_complex_weights_under_a_compressing_hook():
+def test_complex_weights_under_a_compressing_hook(assert_as_on_stock):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
     def run():
@@ -102,7 +119,7 @@ def test_complex_weights_under_a_compressing_hook():
 
 
 @pytest.mark.skipif(TORCH >= (2, 0), reason="stock no longer takes a bare backend")
-def test_a_process_group_that_was_built_directly():
+def test_a_process_group_that_was_built_directly(assert_as_on_stock):
     def run():
         group = dist.ProcessGroupGloo(dist.FileStore("own.store", 2), dist.get_rank(), 2)
         return plain_steps(patch_ddp(DistributedDataParallel(build(block), process_group=group)))
@@ -111,7 +128,7 @@ def test_a_process_group_that_was_built_directly():
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="no grad_dtype")
-def test_gradients_are_averaged_in_their_own_type():
+def test_gradients_are_averaged_in_their_own_type(launch):
     def run():
         model = build(block).bfloat16()
         for parameter in model.parameters():
@@ -128,7 +145,7 @@ def test_gradients_are_averaged_in_their_own_type():
 
 
 @pytest.mark.parametrize("finds_unused", [False, True])
-def test_a_hook_is_handed_stocks_buckets(finds_unused):
+def test_a_hook_is_handed_stocks_buckets(finds_unused, assert_as_on_stock):
     """What a hook computes may depend on them, as with one scale for each bucket."""
 
     class Large(programs.Gan):
@@ -153,7 +170,7 @@ def test_a_hook_is_handed_stocks_buckets(finds_unused):
     assert len({size for *_, size in assert_as_on_stock(lambda: train(Large).log)[0].value}) >= 2
 
 
-def test_a_hook_on_one_rank_only():
+def test_a_hook_on_one_rank_only(assert_as_on_stock):
     class Watched(programs.Healthy):
         steps = 8
 
@@ -166,7 +183,7 @@ def test_a_hook_on_one_rank_only():
 
 
 @pytest.mark.skipif(TORCH < (1, 10), reason="a hook has to come after patch_ddp")
-def test_a_sparse_embedding_with_a_hook_from_before_patch_ddp():
+def test_a_sparse_embedding_with_a_hook_from_before_patch_ddp(assert_as_on_stock):
     def doubling(_, bucket):
         flat = bucket.buffer()
         dist.all_reduce(flat)
@@ -182,7 +199,7 @@ def test_a_sparse_embedding_with_a_hook_from_before_patch_ddp():
     assert_as_on_stock(run)
 
 
-def test_a_user_who_rebuilds_torchs_reducer_gets_it_alone():
+def test_a_user_who_rebuilds_torchs_reducer_gets_it_alone(launch):
     def run():
         wrapper, log = patch_ddp(DistributedDataParallel(build(block))), []
         wrapper.__setstate__(wrapper.__getstate__())
@@ -193,7 +210,7 @@ def test_a_user_who_rebuilds_torchs_reducer_gets_it_alone():
     assert all(rank.value for rank in launch(run))
 
 
-def test_an_output_may_be_changed_in_place():
+def test_an_output_may_be_changed_in_place(assert_as_on_stock):
     def run():
         wrapper = patch_ddp(
             DistributedDataParallel(build(lambda: nn.Sequential(block(), nn.Tanh())), find_unused_parameters=True)
@@ -205,7 +222,7 @@ def test_an_output_may_be_changed_in_place():
 
 
 @pytest.mark.parametrize("program", [programs.Healthy, programs.HarmlessFunction])
-def test_a_gradient_that_is_a_view_can_be_read_during_backward(program):
+def test_a_gradient_that_is_a_view_can_be_read_during_backward(program, assert_as_on_stock):
     class Watched(program):
         ddp = (("gradient_as_bucket_view", True),)
 
@@ -216,7 +233,7 @@ def test_a_gradient_that_is_a_view_can_be_read_during_backward(program):
     assert_as_on_stock(lambda: train(Watched).shapes)
 
 
-def test_with_views_one_rank_tries_again_after_an_exception_before_any_gradient():
+def test_with_views_one_rank_tries_again_after_an_exception_before_any_gradient(assert_as_on_stock):
     class Retries(programs.Program):
         plain, ddp = True, (("gradient_as_bucket_view", True),)
 
@@ -229,7 +246,7 @@ def test_with_views_one_rank_tries_again_after_an_exception_before_any_gradient(
     assert_as_on_stock(lambda: weights(train(Retries)))
 
 
-def test_an_earlier_wrapper_of_the_same_module_is_idle():
+def test_an_earlier_wrapper_of_the_same_module_is_idle(assert_as_on_stock):
     def run():
         model = build(block)
         earlier = patch_ddp(DistributedDataParallel(model))
@@ -244,7 +261,7 @@ def test_an_earlier_wrapper_of_the_same_module_is_idle():
     assert_as_on_stock(run)
 
 
-def test_several_local_forwards_and_then_their_backwards():
+def test_several_local_forwards_and_then_their_backwards(assert_as_on_stock):
     def run():
         wrapper = patch_ddp(DistributedDataParallel(build(block)))
         with wrapper.no_sync():

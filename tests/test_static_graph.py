@@ -36,32 +36,39 @@ def test_set_after_patch_ddp_and_kept_when_torchs_reducer_returns():
         wrapper = patch_ddp(DistributedDataParallel(block()))
         wrapper._set_static_graph()
         for step in range(5):
-            if step == 2 and hasattr(wrapper.reducer, "uninstall"):
-                wrapper.reducer.uninstall()
+            if step == 2 and hasattr(wrapper.reducer, "driven"):
+                wrapper.reducer.driven.uninstall()
                 wrapper.reducer.hand_back("the test asks for it")
             wrapper(batch(step)).sum().backward()
         return [each.grad for each in wrapper.parameters()]
 
     assert_as_on_stock(gradients)
+    assert_as_on_stock(gradients, enable="full_engine")
 
 
 @pytest.mark.skipif(TORCH < (1, 9), reason="it has no static graph")
-def test_set_in_the_middle_of_training_which_stock_refuses():
-    def gradients(is_distributed):
-        torch.manual_seed(0)
-        model = block()
-        wrapper = patch_ddp(DistributedDataParallel(model)) if is_distributed else model
-        for step in range(4):
-            if step == 2 and is_distributed:
-                wrapper._set_static_graph()
+def test_set_in_the_middle_of_training_is_refused_as_on_stock():
+    def train():
+        wrapper = patch_ddp(DistributedDataParallel(block()))
+        for step in range(3):
             wrapper(batch(step)).sum().backward()
-        return torch.cat([each.grad.flatten() for each in model.parameters()])
+        wrapper._set_static_graph()
 
-    first, second = (rank.value for rank in launch(lambda: gradients(False)))
-    assert not torch.allclose(first, second)
-    for rank in launch(lambda: gradients(True)):
-        assert torch.allclose(rank.value, (first + second) / 2, atol=1e-5)
-    assert "before training loop starts" in attempt(lambda: gradients(True), mode="off")[0].error
+    for mode in ("off", "on"):
+        assert "before training loop starts" in attempt(train, mode=mode)[0].error
+
+
+@needs_the_argument
+@pytest.mark.parametrize("base", [programs.Healthy, programs.Unused, programs.SharedCheckpoint])
+@pytest.mark.parametrize("first_skip", [0, 1, 3])
+def test_a_rank_without_a_loss(base, first_skip):
+    class Skips(base):
+        steps = 6
+
+        def loss(self, x, run):
+            return None if run.rank == 1 and run.index in (first_skip, 4) else super().loss(x, run)
+
+    assert_right(static(Skips))
 
 
 def test_two_forwards_before_a_backward_with_the_buffers_still_broadcast():

@@ -56,21 +56,26 @@ def stopping(hook, after_steps, ranks=(1,), **changes):
 
 
 @pytest.mark.parametrize(
-    ("hook", "after_steps", "changes", "steps"),
+    ("hook", "after_steps", "changes", "engine", "steps"),
     [
-        ("step", 1, {}, 1),
-        ("batch end", 1, {}, 2),
-        ("batch end", 4, {}, 4),
-        ("validation", 2, {}, 3),
-        ("epoch end", 4, {}, 4),
-        ("step", 1, {"accumulate": 2}, 2 if LIGHTNING >= (1, 2) else 1),
-        ("batch start", 1, {}, 2 + 8),
-        ("batch start", 3, {}, 12),
+        ("step", 1, {}, "", 2),
+        ("step", 1, {}, "full_engine", 1),
+        ("step", 4, {}, "", 4),
+        ("batch end", 1, {}, "", 3),
+        ("batch end", 1, {}, "full_engine", 2),
+        ("batch end", 4, {}, "", 4),
+        ("validation", 2, {}, "", 4),
+        ("epoch end", 4, {}, "", 4),
+        ("step", 1, {"accumulate": 2}, "", 4 if LIGHTNING >= (1, 2) else 2),
+        ("batch start", 1, {}, "", 3 + 8),
+        ("batch start", 1, {}, "full_engine", 2 + 8),
+        ("batch start", 2, {}, "", 12),
+        ("batch start", 3, {}, "", 12),
     ],
 )
-def test_one_rank_asks(hook, after_steps, changes, steps):
+def test_one_rank_asks(hook, after_steps, changes, engine, steps):
     job = stopping(hook, after_steps, **changes)
-    first, second = notes = run(job)
+    first, second = notes = run(job, enable=engine)
     assert [len(each["steps"]) for each in notes] == [steps] * 2
     assert first.get("validated") == second.get("validated")
     if steps % job.accumulate == 0:
@@ -95,7 +100,7 @@ def test_the_other_ranks_end_after_an_exception_on_one():
     assert "Error" in first.error
 
 
-def test_with_torchs_own_reducer_the_request_waits_for_the_epochs_end():
+def test_without_the_gradient_patches_the_request_waits_for_the_epochs_end():
     job = stopping("batch end", 1, make_net=Job.make_net)
     notes = run(job, skip="manual_backward,automatic_backward")
     assert [len(each["steps"]) for each in notes] == [4, 4]

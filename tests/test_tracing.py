@@ -18,32 +18,33 @@ def ranges(program, steps):
     return Counter(each.name[len(PREFIX) :] for each in profile.function_events if each.name.startswith(PREFIX))
 
 
-def ranges_of_later_steps(program):
+def ranges_of_later_steps(program, **settings):
     def run():
         more = ranges(program, 10)
         more.subtract(ranges(program, 8))
         return {name: count / 2 for name, count in more.items() if count}
 
-    return launch(run)[0].value
+    return launch(run, **settings)[0].value
 
 
-@pytest.mark.parametrize(
-    ("program", "backwards"), [(programs.Healthy, 1), (programs.Checkpointed, 1), (programs.Gan, 2)]
-)
-def test_a_steady_backward_has_one_vote_and_no_walk(program, backwards):
-    seen = ranges_of_later_steps(type("Strict", (program,), {"ddp": programs.STRICT}))
+def test_a_healthy_backward_has_no_phase_of_ours():
+    assert ranges_of_later_steps(programs.HarmlessFunction) == {}
+
+
+@pytest.mark.parametrize(("program", "backwards"), [(programs.Checkpointed, 1), (programs.Gan, 2)])
+def test_on_the_full_engine_a_steady_backward_has_one_vote_and_no_walk(program, backwards):
+    seen = ranges_of_later_steps(type("Strict", (program,), {"ddp": programs.STRICT}), enable="full_engine")
     assert seen.keys() == {"start_sync", "end_vote", "wait_for_bucket", "copy_back"}
     assert seen["end_vote"] == backwards
 
 
 def test_where_stock_walks_the_graph_so_do_we():
-    seen = ranges_of_later_steps(programs.SharedCheckpoint)
+    seen = ranges_of_later_steps(programs.SharedCheckpoint, enable="full_engine")
     assert [seen.get(name) for name in ("walk_graph", "start_vote", "end_vote")] == [1, None, 1]
 
 
 def test_one_with_collectives_of_its_own_keeps_the_early_vote():
-    seen = ranges_of_later_steps(programs.CollectiveInBackward)
-    assert [seen[name] for name in ("walk_graph", "start_vote", "end_vote")] == [1, 1, 1]
+    assert ranges_of_later_steps(programs.CollectiveInBackward) == {"walk_graph": 1, "start_vote": 1}
 
 
 def test_the_logger_says_what_each_backward_decided_and_why():
@@ -54,7 +55,7 @@ def test_the_logger_says_what_each_backward_decided_and_why():
         train(type("OneBucket", (programs.Healthy,), {"ddp": (("bucket_cap_mb", 25),)}))
         return lines
 
-    lines = launch(run)[0].value
+    lines = launch(run, enable="full_engine")[0].value
     assert (
         lines[0]
         == "backward in step 0 of epoch 0 planned buckets [] (there are no buckets yet), needed [0], and found [] late"

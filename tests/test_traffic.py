@@ -18,7 +18,7 @@ class Counted(Job):
         self.notes["bytes"] = sum(self.sent)
 
 
-def test_a_steady_step_has_one_vote_and_stocks_collectives():
+def test_a_steady_step_has_no_vote_and_one_collective_more_than_stock():
     class Steady(Counted):
         def options(self):
             return {"callbacks": [checkpoints(monitor="loss"), pl.callbacks.EarlyStopping("loss", mode="min")]}
@@ -37,8 +37,8 @@ def test_a_steady_step_has_one_vote_and_stocks_collectives():
         return (counts[1:] - counts[:-1]).min(0).values.tolist()
 
     votes, collectives = fewest_in_a_step(run(Steady, enable="all"))
-    assert votes == 1
-    assert collectives <= fewest_in_a_step(run(Steady, mode="off"))[1]
+    assert votes == 0
+    assert collectives == fewest_in_a_step(run(Steady, mode="off"))[1] + 1
 
 
 def test_no_list_of_indices_travels():

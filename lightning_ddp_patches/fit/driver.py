@@ -12,7 +12,7 @@ from ..reducer.autograd_hook import Driver
 from ..reducer.driven_wrapper import DrivenWrapper, LastForward
 from ..reducer.engine import Averaged, Claim, Evidence
 from ..torch_versions import STOCK_POSTPONES_LOCAL_GRADIENTS, never_compiled
-from .fit import Fit
+from .fit import Fit, is_lightnings
 from .listener import override
 
 
@@ -31,6 +31,9 @@ class LightningDriver(Driver):
         self._fit, self._wrapper = fit, driven.wrapper
         self._wraps = Wraps()
         self._is_automatic = fit.is_automatic  # in this step
+        # Lightning's own hook runs one backward, so even one that shows no parameter has its partners.
+        has_own_hook = not is_lightnings(fit.module.backward, fit.package)
+        self._automatic_claim = Claim.IF_REACHED_AND_DUE if has_own_hook else Claim.ALWAYS
         self._scope: tuple[int, Claim] | None = None  # thread and claim, inside Lightning's backward
         self._awaits_backward = False  # the loop's step has begun, and Lightning's backward is still to come
         self._backwards_settled = 0  # averaged, or under manual optimization found to be empty
@@ -68,7 +71,7 @@ class LightningDriver(Driver):
     @override
     def after_synchronising(self, averaged: Averaged) -> None:
         self._backwards_settled += 1
-        if self._scope and self._scope[1] is Claim.IF_REACHED_AND_DUE:
+        if self._scope and self._is_automatic:  # any further one in the module's hook may be this rank's own
             self._scope = (self._scope[0], Claim.IF_REACHED)
         self.driven.disarm()
         self._fit.tell.on_gradients_averaged(averaged)
@@ -117,7 +120,7 @@ class LightningDriver(Driver):
         if self._scope is not None:
             return wrapped(*args, **kwargs)
         if self._is_automatic:  # as on stock, `forward` has decided
-            claim = Claim.IF_REACHED_AND_DUE if self.driven.last_forward is LastForward.ARMED else Claim.NEVER
+            claim = self._automatic_claim if self.driven.last_forward is LastForward.ARMED else Claim.NEVER
         else:
             claim = Claim.IF_REACHED_OR_PLACEHOLDER if self._wrapper.require_backward_grad_sync else Claim.NEVER
         settled = self._backwards_settled

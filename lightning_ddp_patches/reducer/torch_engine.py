@@ -102,7 +102,7 @@ class TorchEngine(Engine):
 
     def begin_routine(self, graph: Graph, claim: Claim) -> TorchPass | None:
         """Arm the reducer at once, if nothing suggests that this backward differs from a healthy one."""
-        is_unusual = self._is_first or self._has_committed or not self._forwards or self._functions.is_tripped
+        is_unusual = self._is_first or self._has_committed or not self._forwards or self._functions.unknown_nodes
         if is_unusual or graph.inputs is not None or graph.makes_graph or not self.index.is_reached_by(graph):
             return None
         backward = TorchPass(graph, claim, False, self.index, is_static(self._wrapper()))
@@ -147,7 +147,8 @@ class TorchEngine(Engine):
             return
         self._stop_watching(backward)
         if backward.state is State.TENTATIVE:
-            if not backward.reached and not self.admission.is_trained_everywhere(backward.graph, self.coordinator):
+            concerns_others = backward.reached or self._is_sure_to_synchronise(backward)
+            if not concerns_others and not self.admission.is_trained_everywhere(backward.graph, self.coordinator):
                 backward.state = State.DISCARDED
                 log.debug("a backward reached no parameter, and stays local")
                 return
@@ -165,7 +166,7 @@ class TorchEngine(Engine):
         if backward.has_reentered and not self._is_static:
             self._outlook.note(Evidence.REENTRY)
         elif backward.is_walked:
-            self._functions.harmless.update(backward.reach.functions)
+            self._functions.trust(backward.reach.functions)
             self._outlook.has_functions |= bool(backward.reach.functions)
 
     @override
@@ -248,13 +249,15 @@ class TorchEngine(Engine):
 
     def _examine(self, backward: TorchPass) -> None:
         reach, outlook = backward.reach, self._outlook
-        backward.is_walked, self._functions.is_tripped = True, False
+        backward.is_walked = True
         if reach.is_stale:
             outlook.note(Evidence.MISFIT)
         if self._awaits_first_static_backward and (self._forwards != 1 or not reach.visible):
             outlook.note(Evidence.NOT_STATIC)
         holds = self._wants_to_hold(backward)
-        if reach.visible or reach.is_stale or backward.is_awaited(bool(reach.functions), outlook.has_collectives):
+        # Any `Function` of a first backward may have a collective, so a rank that holds that one votes after it.
+        votes_later = holds and self._is_first and not self._awaits_first_static_backward
+        if self._is_sure_to_synchronise(backward) and not votes_later:
             holds = self._commit(backward, holds)
             if backward.evidence:
                 raise NeedsFullEngine(backward.evidence)
@@ -268,6 +271,10 @@ class TorchEngine(Engine):
         # A communication hook's collectives could not be told from others.
         if holds or (self._is_first and not hook_label(self._wrapper())):
             backward.collective_watch = CollectiveWatch()
+
+    def _is_sure_to_synchronise(self, backward: TorchPass) -> bool:
+        reach = backward.reach
+        return bool(reach.visible) or reach.is_stale or backward.is_awaited(bool(reach.functions), self.has_collectives)
 
     def _wants_to_hold(self, backward: TorchPass) -> bool:
         reach, graph = backward.reach, backward.graph

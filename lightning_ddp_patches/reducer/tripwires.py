@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import weakref
+from typing import Any, Callable, Collection
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ..patching.wrapping import SharedWraps, Wraps
 from ..torch_versions import never_compiled
-from .graph import name_of_function
+from .graph import Marker, name_of_function
 
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "allgather", "_allgather_base", "alltoall", "alltoall_base", "barrier"),
@@ -19,16 +20,21 @@ _COLLECTIVES = (
 
 
 class FunctionWatch:
-    """Notices that a Python `Function` has run which is not known to be harmless, so that the graph is walked.
+    """Notices that some graph holds a Python `Function` which is not known to be harmless, so that it is walked.
 
-    Every call of one makes an instance of its node's class, also through an alias of `apply`.
+    Every call of one makes a node, also through an alias of `apply`. A node that joins no graph is freed at once.
     """
 
     def __init__(self) -> None:
-        self.harmless: set[str] = set()
-        self.is_tripped = False
+        self.harmless = {f"{Marker.__module__}.{Marker.__qualname__}"}
+        self.unknown_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         _function_watches.append(self)
         _node_constructor.hold()
+
+    def trust(self, names: Collection[str]) -> None:
+        if not self.harmless.issuperset(names):
+            self.harmless.update(names)
+            self.unknown_nodes -= {node for node in self.unknown_nodes if name_of_function(node) in names}
 
     def close(self) -> None:
         _function_watches.remove(self)
@@ -39,7 +45,7 @@ def _on_new_node(node: Any) -> None:
     name = name_of_function(node)
     for watch in _function_watches:
         if name not in watch.harmless:
-            watch.is_tripped = True
+            watch.unknown_nodes.add(node)
 
 
 _function_watches: list[FunctionWatch] = []

@@ -137,6 +137,45 @@ class FunctionThatStartsToReenter(SharedCheckpoint):
         return self.head(self.middle(OwnCheckpoint.apply(inner, self.stem(x)))).pow(2).mean()
 
 
+class SometimesReenters(torch.autograd.Function):
+    """A fused kernel that falls back on autograd for some inputs."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return x.clone() if layer is None else x * layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.layer is None:
+            return None, gradient
+        with torch.enable_grad():
+            (ctx.x * ctx.layer(ctx.x)).backward(gradient)
+        return None, ctx.x.grad
+
+
+FIRST_REENTRY = 4
+
+
+def starts_to_reenter(ranks, layer="head", **changes):
+    """By then `head` has been sent, and `stem` is still to come. `spare` is used nowhere else from then on."""
+
+    class StartsToReenter(Program):
+        ddp, steps = STRICT, FIRST_REENTRY + 3
+
+        def __init__(self):
+            super().__init__()
+            self.spare = block()
+
+        def loss(self, x, run):
+            reenters = run.index >= FIRST_REENTRY and run.rank in ranks
+            hidden = self.stem(x if reenters and layer == "spare" else x * self.spare(x))
+            hidden = SometimesReenters.apply(getattr(self, layer) if reenters else None, hidden)
+            return self.head(self.middle(hidden)).pow(2).mean()
+
+    return type("StartsToReenter", (StartsToReenter,), changes)
+
+
 class LateGradientAsViews(FunctionThatStartsToReenter):
     ddp = SharedCheckpointAsViews.ddp
 
@@ -146,6 +185,26 @@ class CheckpointOnOneRankBesideCollective(SharedCheckpoint):
         hidden = SumOverRanks.apply(self.stem(x))
         hidden = checkpoint(self.middle, hidden) if (run.rank + run.index) % 2 else self.middle(hidden)
         return self.head(SumOverRanks.apply(hidden)).pow(2).mean()
+
+
+class CollectiveBesideAnUnusedLayer(Program):
+    """The buckets of the two ranks fill at different moments, between the same two collectives."""
+
+    ddp, steps = STRICT, 7
+
+    def loss(self, x, run):
+        hidden = SumOverRanks.apply(self.middle(SumOverRanks.apply(self.stem(x))))
+        return (hidden if run.index in (3, 5) and run.rank else self.head(hidden)).pow(2).mean()
+
+
+class LateSharingOnOneRank(Program):
+    """Two checkpoints in every step. From the fourth, one rank runs the same layer in both."""
+
+    ddp = STRICT
+
+    def loss(self, x, run):
+        second = self.middle if (run.index >= 3 and run.rank) else self.head
+        return checkpoint(second, checkpoint(self.middle, self.stem(x))).pow(2).mean()
 
 
 class LayerDrop(Program):
@@ -181,6 +240,63 @@ class UnfreezingOnOneRank(Unfreezing):
     def loss(self, x, run):
         self.stem.requires_grad_(run.index >= 2 + run.rank)
         return Healthy.loss(self, x, run)
+
+
+def unfreezing_at(step):
+    class UnfreezingAt(Unfreezing):
+        def loss(self, x, run):
+            self.stem.requires_grad_(run.index >= step)
+            return Healthy.loss(self, x, run)
+
+    return UnfreezingAt
+
+
+class UnfrozenAndUsedOnOneRank(Unfreezing):
+    def loss(self, x, run):
+        self.stem.requires_grad_(run.index >= 2)
+        return self.head(self.middle(self.stem(x) if run.rank else x)).pow(2).mean()
+
+
+class BranchInTheLocalMicroBatch(Accumulating):
+    """`middle` is unused at first, and then used only where nothing is averaged."""
+
+    ddp, steps = FIND_UNUSED, 10
+
+    def loss(self, x, run):
+        hidden = self.stem(x)
+        return self.head(self.middle(hidden) if run.index in (4 + 2 * run.rank, 8) else hidden).pow(2).mean()
+
+
+class GivesNoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class NoneFromAFunction(Program):
+    ddp = STRICT
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(WIDTH))
+
+    def loss(self, x, run):
+        return self.head(self.middle(GivesNoGradient.apply(self.stem(x), self.gain))).pow(2).mean()
+
+
+class AutomaticCast(Program):
+    ddp = FIND_UNUSED
+
+    def optimizers(self):
+        return [torch.optim.SGD(self.parameters(), lr=0.05)]
+
+    def loss(self, x, run):
+        dtype = torch.float64 if run.index >= 2 else torch.float32
+        return self.to(dtype)(x.to(dtype)).pow(2).mean()
 
 
 class SwitchingAdapters(Program):
@@ -242,6 +358,20 @@ class SparseEmbedding(Program):
     def loss(self, x, run):
         used = run.index != 1 and (run.index, run.rank) not in ((0, 0), (3, 1))
         return self(x + self.table(x.argmax(1) % 10) if used else x).pow(2).mean()
+
+
+class SparseByFunction(Program):
+    """No module tells DDP to expect a sparse gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(10, WIDTH))
+
+    def optimizers(self):
+        return [torch.optim.SGD(self.parameters(), lr=0.05)]
+
+    def loss(self, x, run):
+        return self(x + nn.functional.embedding(x.argmax(1) % 10, self.table, sparse=True)).pow(2).mean()
 
 
 class TiedWeights(SharedCheckpoint):
