@@ -46,6 +46,7 @@ class TorchEngine(Engine):
         self._forwards = 0  # that would have armed the reducer, since the last synchronising backward
         self._is_first = True
         self._had_trained_statically = has_trained_statically(ddp)
+        self._static_order: list[int] = []  # of the first backward's gradients. The second's decides the buckets
         self._statically_unused: list[int] = []
         self._last_reached: set[int] = set()  # by the last backward, if that was not all
         # After a backward that raised.
@@ -263,6 +264,7 @@ class TorchEngine(Engine):
                 raise NeedsFullEngine(backward.evidence)
         if backward.state is State.COMMITTED and self._awaits_first_static_backward:
             self._arm(backward)
+            backward.listen_for_gradients()
             backward.ends_in_callback = holds = True  # torch holds this one itself
         elif not holds:
             self._arm(backward, [] if backward.is_static else self._unreached(backward))
@@ -356,7 +358,7 @@ class TorchEngine(Engine):
 
     def _feed(self, backward: TorchPass) -> None:
         """Give the reducer the gradients of a held backward."""
-        order = list(dict.fromkeys([*reversed(backward.reached), *self._slots]))[::-1]
+        order = self._agree_on_order(backward) if self._is_first else self._slots
         log.debug("backward%s was held, and reached %d parameters", self.coordinator.step, len(set(backward.reached)))
         if backward.is_static and backward.reached:
             self._outlook.note(Evidence.NOT_STATIC)
@@ -364,6 +366,12 @@ class TorchEngine(Engine):
             self._outlook.note(Evidence.NONE_FROM_FUNCTION)
         self._arm(backward)
         self._mark_rest(backward, order)
+
+    def _agree_on_order(self, backward: TorchPass) -> list[int]:
+        """The reducer rebuilds its buckets in this order. Some releases crash if that gives a rank more or fewer."""
+        mine = list(dict.fromkeys(reversed(backward.reached)))[::-1]  # each at its last gradient
+        _, _, order = self.coordinator.exchange((-len(mine), self.coordinator.rank, mine), min)
+        return [*sorted(set(self._slots).difference(order), reverse=True), *order]
 
     def _mark_rest(self, backward: TorchPass, slots: list[int]) -> None:
         misfits = self._reducer.misfits(slots)
@@ -374,7 +382,7 @@ class TorchEngine(Engine):
         with self._reducer.gradients_set_aside(misfits) as gradients:
             self._note_marking(backward, slots, set(slots).difference(backward.reach.visible, backward.reached))
             if backward.is_static:
-                self._reducer.mark_until_finished()
+                self._reducer.mark_until_finished(self._static_order)
             else:
                 self._reducer.mark(slots, in_order=self._is_first)
         for slot, gradient in gradients.items():
@@ -404,6 +412,7 @@ class TorchEngine(Engine):
 
     def _end_first_static_backward(self, backward: TorchPass) -> None:
         self._reducer.end_first_static_backward(self._wrapper())
+        self._static_order = backward.reached
         self._statically_unused = [slot for slot in self._slots if self.index.parameters[slot].grad is None]
         self._mask_of_healthy &= ~mask_of(self._statically_unused)
 

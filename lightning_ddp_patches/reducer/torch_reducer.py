@@ -109,7 +109,9 @@ class TorchReducer:
         """Or not begun. Like `rebuild_buckets`, because that is the one way to ask on every torch."""
         try:
             self.rebuild_buckets()
-        except RuntimeError:
+        except RuntimeError as error:
+            if "finished reduction" not in str(error):  # the rebuilding itself has failed
+                raise
             return False
         return True
 
@@ -119,12 +121,16 @@ class TorchReducer:
             for group in [[slot] for slot in slots] if in_order else [slots]:
                 self._run_markers(group)
 
-    def mark_until_finished(self) -> None:
+    def mark_until_finished(self, first: Sequence[int] = ()) -> None:
         """For when we cannot know which are marked. The reducer refuses those before it changes anything."""
-        slots = range(len(self._parameters))
+        slots = list(range(len(self._parameters)))
         with phase("mark_parameters"), self._ready_for_marking(slots):
+            for slot in first:
+                self._try_to_mark(slot)
+            if first and self.is_finished():
+                return
             for _ in range(_MOST_USES):
-                slots = [slot for slot in slots if self._try_to_mark(slot)]  # type: ignore[assignment]
+                slots = [slot for slot in slots if self._try_to_mark(slot)]
                 if not slots or self.is_finished():
                     return
 

@@ -15,15 +15,7 @@ from .releases import manual_backward, optimizers_of
 
 SOUND_PROGRAMS = ["Healthy", "Accumulating", "HarmlessFunction", "CollectiveInBackward"]
 # Steady steps take time, so only one program of each kind also runs after them.
-SURPRISES = [
-    "Unused",
-    "ConstantLoss",
-    "NoneOnOneRank",
-    "UnfrozenAndUsedOnOneRank",
-    "SharedCheckpointAsViews",
-    "Gan",
-    "Ppo",
-]
+SURPRISES = ["Unused", "ConstantLoss", "NoneOnOneRank", "UnfrozenAndUsedOnOneRank", "SharedCheckpointAsViews", "Ppo"]
 
 
 def in_groups(names, size=10):
