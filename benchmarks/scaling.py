@@ -1,4 +1,4 @@
-"""What a vote costs as ranks are added: counted on real ranks, and simulated for 1,024. Linux only."""
+"""What the full engine's vote costs as ranks are added: counted on real ranks, and simulated for 1,024. Linux only."""
 
 import os
 import random
@@ -90,7 +90,9 @@ def main():
     print("| Ranks | Hops | Most sockets on a rank | Messages | Bytes a message | ms a backward | Stock | Ratio |")
     print("| --- " * 8 + "|")
     for size in map(int, sys.argv[1:] or (2, 4, 8, 16, 32)):
-        times, sockets, sent = zip(*(rank.value for rank in launch(tiny_layer, size, timeout=300)))
+        times, sockets, sent = zip(
+            *(rank.value for rank in launch(tiny_layer, size, timeout=300, enable="full_engine"))
+        )
         messages, total = (sum(each[name] for each in sent) for name in ("messages", "bytes"))
         ours, stock = (1e3 * statistics.median(side) for side in zip(*times[0]))
         ratio = statistics.median(mine / theirs for mine, theirs in times[0])

@@ -163,6 +163,7 @@ def silent_hook(_, bucket):
 
 
 @pytest.mark.skipif(LIGHTNING >= (2, 5, 2), reason="stock broadcasts in every step")
+@pytest.mark.skipif(TORCH < (1, 9), reason="its group does not tell that a hook has sent nothing")
 @pytest.mark.parametrize("program", [programs.Healthy, programs.HarmlessFunction, BesideAFrozenFunction])
 def test_a_host_runs_ahead_of_a_slow_rank(program):
     """A hook that sends nothing stands in for NCCL, whose all-reduce a host does not wait for."""
@@ -249,8 +250,8 @@ def test_backwards_in_the_hook_that_reach_no_parameter_are_the_ranks_own(engine)
 
     def backward(self, loss, *_, **__):
         leaf = self.program.features.detach().requires_grad_()
-        for chunk in leaf.chunk(2 + dist.get_rank()):
-            programs.Identity.apply(chunk).pow(2).sum().div(12).backward()
+        for rows in torch.arange(len(leaf)).chunk(2 + dist.get_rank()):
+            programs.Identity.apply(leaf[rows]).pow(2).sum().div(12).backward()
         self.program.features.backward(leaf.grad)
         if dist.get_rank() == 0:
             nn.Linear(1, 1)(torch.ones(1)).sum().backward()
@@ -277,6 +278,7 @@ def test_a_step_that_goes_around_the_wrapper_stays_local(engine):
     assert mismatch(first.value, second.value)
 
 
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="it has no on_before_backward")
 @pytest.mark.parametrize("engine", ["", "full_engine"])
 def test_forward_decides_whether_to_synchronise(engine):
     def set_sync(value):

@@ -9,6 +9,7 @@ from harness import programs
 from harness.program import Program, assert_right, train, weights
 from harness.programs import Explodes
 from harness.ranks import attempt, run_python
+from harness.releases import TORCH
 
 
 class Retry(Program):
@@ -54,6 +55,7 @@ def test_every_rank_tries_again_after_torchs_buckets_have_left(step, as_views):
     assert_right(fails_in_a_healthy_backward((0, 1), step, gradient_as_bucket_view=as_views))
 
 
+@pytest.mark.skipif(TORCH < (1, 9), reason="its group does not tell that nothing has left")
 @pytest.mark.parametrize("step", [0, 4])
 def test_one_rank_tries_again_before_any_has(step):
     assert_right(fails_in_a_healthy_backward((1,), step, bucket_cap_mb=25))

@@ -7,6 +7,7 @@ from ..control.coordinator import Coordinator, Result
 from ..patching.messages import PREFIX
 from .engine import USE_FULL_ENGINE, Evidence
 from .notices import Holding, Notice, Notices
+from .torch_pass import TorchPass
 
 _EVIDENCE = list(Evidence)
 _LARGEST = (1 << 31) - 1
@@ -17,7 +18,7 @@ _NO_VOTE = Result((), same_step=True, epoch_lengths=both_ways(0))
 
 class Outlook:
     def __init__(self, coordinator: Coordinator, notices: Notices, on_cpu: bool) -> None:
-        self._coordinator, self._notices, self._on_cpu = coordinator, notices, on_cpu
+        self._coordinator, self.notices, self._on_cpu = coordinator, notices, on_cpu
         # This rank's own.
         self.evidence: Evidence | None = None
         self.has_functions = False  # or another rank's notice has said so
@@ -32,15 +33,14 @@ class Outlook:
         self._posted_at = 0
         self.last_vote = _NO_VOTE  # what the notices of the backward before came to
 
-    @property
-    def may_have_collectives(self) -> bool:
-        return self.has_collectives or self._suspects_collectives
+    def keeps_order(self, backward: TorchPass) -> bool:
+        """Whether its buckets have to meet other collectives in one order. A static graph's are sure to."""
+        return (self.has_collectives or self._suspects_collectives or backward.has_company) and not backward.is_static
 
-    def is_calm(self, is_static: bool) -> bool:
-        """Whether the next backward needs neither a vote nor a walk of its graph."""
-        keeps_order = (self.has_collectives or self._suspects_collectives) and not is_static
+    def is_calm(self, backward: TorchPass) -> bool:
+        """Whether it needs neither a vote nor a walk of its graph."""
         is_wary = self._coordinator.backwards < max(self._walks_until, self._votes_until)
-        return not (keeps_order or is_wary or self.agreed_evidence)
+        return not (is_wary or self.agreed_evidence or self.keeps_order(backward))
 
     @property
     def votes_for_askers(self) -> bool:
@@ -96,11 +96,11 @@ class Outlook:
             minus_epoch_length=-length,
         )
         coordinator.was_passed_by, self._posted_at = False, coordinator.backwards
-        self._notices.post(notice, holdings, guards_device=is_deaf and self.has_functions)
+        self.notices.post(notice, holdings, guards_device=is_deaf and self.has_functions)
 
     def read(self) -> Notice | None:
         """The last notices. Raises if they show that some rank has a wrong gradient."""
-        merged = self._notices.read()
+        merged = self.notices.read()
         if merged is None:
             return None
         if merged.evidence:

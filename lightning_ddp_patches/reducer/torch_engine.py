@@ -9,20 +9,18 @@ import contextlib
 import weakref
 from typing import Any, Collection
 
-import torch
-
 from ..control.bits import both_ways, is_unanimous, mask_of
 from ..control.standings import Operation
-from ..patching.messages import first_few, warn
 from ..patching.overriding import override
 from ..torch_versions import has_trained_statically, is_capturing_cuda_graph, is_static
 from .comm_hooks import hook_label
-from .engine import CANNOT_CAPTURE, USE_FULL_ENGINE, Averaged, Claim, Engine, Evidence, NeedsFullEngine, Parts, State
+from .completion import Completion
+from .conferring import confer, holdings_of
+from .engine import CANNOT_CAPTURE, Averaged, Claim, Engine, Evidence, NeedsFullEngine, Parts, State
 from .graph import Graph
-from .notices import Holding, Notices
+from .notices import Notices
 from .outlook import Outlook
-from .seldom_used import SeldomUsed
-from .torch_pass import TorchPass, sum_of
+from .torch_pass import TorchPass
 from .torch_reducer import TorchReducer
 from .tracing import log, phase
 from .tripwires import CollectiveWatch, FunctionWatch
@@ -34,21 +32,18 @@ class TorchEngine(Engine):
     def __init__(self, ddp: Any, parts: Parts, is_heard: bool) -> None:
         """`is_heard` if the wrapper's reducer has its hooks on the parameters of `parts`."""
         super().__init__(parts)
-        self._is_running = False
+        self._parts, self._is_running = parts, False
         self._wrapper = weakref.ref(ddp)
         self._slots = list(self.index.parameters)
         self._mask_of_healthy = mask_of(self._slots)
         self._reducer = TorchReducer(ddp, list(self.index.parameters.values()) if is_heard else [])
-        self._notices = Notices(ddp.process_group, ddp.device, len(self._slots))
-        self._outlook = Outlook(self.coordinator, self._notices, on_cpu=ddp.device.type == "cpu")
+        notices = Notices(ddp.process_group, ddp.device, len(self._slots))
+        self._outlook = Outlook(self.coordinator, notices, on_cpu=ddp.device.type == "cpu")
+        self._completion = Completion(self._reducer, self.index, self._outlook, self.coordinator)
         self._functions = FunctionWatch()
-        self._seldom_used = SeldomUsed()
         self._forwards = 0  # that would have armed the reducer, since the last synchronising backward
         self._is_first = True
         self._had_trained_statically = has_trained_statically(ddp)
-        self._static_order: list[int] = []  # of the first backward's gradients. The second's decides the buckets
-        self._statically_unused: list[int] = []
-        self._last_reached: set[int] = set()  # by the last backward, if that was not all
         # After a backward that raised.
         self._has_committed = self._is_left_armed = self._buckets_have_left = False
         if not is_heard or not self._reducer.has_room_for_all():
@@ -106,20 +101,16 @@ class TorchEngine(Engine):
         is_unusual = self._is_first or self._has_committed or not self._forwards or self._functions.unknown_nodes
         if is_unusual or graph.inputs is not None or graph.makes_graph or not self.index.is_reached_by(graph):
             return None
-        backward = TorchPass(graph, claim, False, self.index, is_static(self._wrapper()))
+        backward = self._new_pass(graph, claim, has_company=False)
         if not is_capturing_cuda_graph():
             self._outlook.catch_up()
         # The reducer would pass over what a local backward has given to a parameter that this one leaves out.
-        if not self._outlook.is_calm(backward.is_static) or self._seldom_used.reached:
+        if not self._outlook.is_calm(backward) or self._completion.seldom_used.reached:
             return None
         backward.collectives_before = self.coordinator.begin_backward()
-        backward.state, backward.is_armed = State.COMMITTED, True
+        backward.state = State.COMMITTED
         self._has_committed = self._is_running = True
-        if self._seldom_used.slots and all(map(torch.is_tensor, graph.roots)):
-            self._note_marking(backward, self._seldom_used.slots, unreached=self._seldom_used.slots)
-            self._reducer.arm_to_search(graph.roots, self._seldom_used.slots)
-        else:
-            self._reducer.arm()
+        self._completion.arm_routinely(backward)
         return backward
 
     @override
@@ -128,7 +119,7 @@ class TorchEngine(Engine):
             self._outlook.catch_up()
         if self._outlook.agreed_evidence:
             raise NeedsFullEngine(self._outlook.agreed_evidence)
-        backward = TorchPass(graph, claim, has_company, self.index, self._is_static)
+        backward = self._new_pass(graph, claim, has_company)
         if self._is_left_armed:
             self._begin_again(backward)
         else:
@@ -140,9 +131,10 @@ class TorchEngine(Engine):
     @override
     def send_rest(self, backward: TorchPass) -> None:
         self._is_running = False
-        if self._seldom_used.reached:
-            backward.unreached -= self._seldom_used.reached
-            backward.absent -= self._seldom_used.reached
+        after_all = self._completion.seldom_used.reached
+        if after_all and not backward.is_walked:
+            backward.unreached -= after_all
+            backward.absent -= after_all
         if not (backward.is_walked or backward.has_reentered) and backward.is_armed and self._reducer.is_finished():
             self._outlook.note_armed_backward(self.coordinator.count_collectives() - backward.collectives_before)
             return
@@ -157,13 +149,12 @@ class TorchEngine(Engine):
         if backward.evidence:
             return
         if self._awaits_first_static_backward:
-            self._end_first_static_backward(backward)
-        elif not backward.is_armed:
-            self._feed(backward)
-        elif self._may_be_unfinished(backward):
-            self._complete(backward)
+            self._completion.end_first_static_backward(backward, self._wrapper())
+            self._mask_of_healthy &= ~mask_of(self._completion.statically_unused)
+        elif backward.is_armed:
+            self._completion.complete(backward)
         else:
-            self._outlook.note_armed_backward(self.coordinator.count_collectives() - backward.collectives_before)
+            self._completion.feed(backward)
         if backward.has_reentered and not self._is_static:
             self._outlook.note(Evidence.REENTRY)
         elif backward.is_walked:
@@ -176,26 +167,25 @@ class TorchEngine(Engine):
         if backward.evidence:
             self.local.add(self._slots)
             raise NeedsFullEngine(backward.evidence)
-        was_first, self._is_first, self._forwards = self._is_first, False, 0
-        self._has_committed = self._is_left_armed = False
-        vote, mask = self._outlook.last_vote, self._mask_of_healthy
-        holdings = self._holdings(backward) if backward.unreached else None
+        self._is_first = self._has_committed = self._is_left_armed = False
+        self._forwards = 0
+        vote, holdings = self._outlook.last_vote, holdings_of(backward, self._parts)
         self.local.clear()
-        self._seldom_used.reached.clear()
-        is_stirring = self.admission.is_stirring()
+        self._completion.seldom_used.reached.clear()
         # One that torch has left without a gradient is known to have none on any rank.
         is_in_doubt = bool(holdings and self.index.with_gradient(backward.unreached))
-        is_surprised = was_first or is_stirring or is_in_doubt or bool(backward.late)
+        is_surprised = self.admission.is_stirring() or backward.is_first or is_in_doubt or bool(backward.late)
+        unreached = mask_of(backward.unreached)
         if is_capturing_cuda_graph():
             if is_surprised:
                 raise RuntimeError(CANNOT_CAPTURE)
         elif is_surprised or self._outlook.should_listen(self.admission.has_dormant):
-            mask = self._confer(backward, holdings, is_stirring)
+            unreached = confer(backward, holdings, self._outlook, self._parts)
         else:
             self._outlook.post(is_deaf=True, holdings=holdings)
-            mask &= ~mask_of(backward.unreached)
-        if was_first and not self._outlook.agreed_evidence:
+        if backward.is_first and not self._outlook.agreed_evidence:
             self._reducer.rebuild_buckets()  # here, because the next backward may follow no `forward` on some rank
+        mask = self._mask_of_healthy & ~unreached
         self.index.ever_averaged |= mask
         return Averaged(mask, same_gradients=True, vote=vote, is_delayed=True)
 
@@ -210,10 +200,13 @@ class TorchEngine(Engine):
             return
         backward.state = State.SUSPENDED
         self._outlook.note(Evidence.EXCEPTION)
-        self._is_left_armed |= backward.is_armed
-        if backward.is_armed and (self._is_static or not self._reducer.is_finished()):
-            has_sent = self.coordinator.count_collectives() != backward.collectives_before or bool(backward.marked)
-            self._buckets_have_left |= has_sent or self._is_static or not self.coordinator.counts_collectives
+        if not backward.is_armed:
+            return
+        self._is_left_armed = True
+        has_counted = self.coordinator.count_collectives() != backward.collectives_before
+        if backward.is_static or has_counted or not self._reducer.is_finished():
+            cannot_tell = backward.is_static or bool(backward.marked) or not self.coordinator.counts_collectives
+            self._buckets_have_left |= has_counted or cannot_tell
             if self._wrapper().gradient_as_bucket_view:  # type: ignore[union-attr]
                 for parameter in self.index.parameters.values():
                     parameter.grad = None  # its memory is half averaged, and may still be written to
@@ -226,12 +219,12 @@ class TorchEngine(Engine):
     def wait_for_notice(self) -> None:
         """So that a process does not end while a surprised peer waits for its part of the last notice."""
         with contextlib.suppress(RuntimeError):
-            self._notices.read()
+            self._outlook.notices.read()
 
     @override
     def close(self) -> None:
         self._functions.close()
-        self._seldom_used.close()
+        self._completion.seldom_used.close()
         self._reducer.close()
 
     @property
@@ -244,9 +237,11 @@ class TorchEngine(Engine):
 
     # Before backward runs.
 
-    def _keeps_order(self, backward: TorchPass) -> bool:
-        """Whether the buckets have to meet other collectives in one order. A static graph is sure to."""
-        return (self._outlook.may_have_collectives or backward.has_company) and not backward.is_static
+    def _new_pass(self, graph: Graph, claim: Claim, has_company: bool) -> TorchPass:
+        backward = TorchPass(graph, claim, has_company, self.index)
+        backward.is_static, backward.is_first = is_static(self._wrapper()), self._is_first
+        backward.forwards = self._forwards
+        return backward
 
     def _examine(self, backward: TorchPass) -> None:
         reach, outlook = backward.reach, self._outlook
@@ -263,11 +258,11 @@ class TorchEngine(Engine):
             if backward.evidence:
                 raise NeedsFullEngine(backward.evidence)
         if backward.state is State.COMMITTED and self._awaits_first_static_backward:
-            self._arm(backward)
+            self._completion.arm(backward)
             backward.listen_for_gradients()
             backward.ends_in_callback = holds = True  # torch holds this one itself
         elif not holds:
-            self._arm(backward, [] if backward.is_static else self._unreached(backward))
+            self._completion.arm_and_mark_unused(backward)
         elif reach.visible or reach.functions or reach.is_stale:
             backward.listen_for_gradients()
         # A communication hook's collectives could not be told from others.
@@ -282,7 +277,7 @@ class TorchEngine(Engine):
         reach, graph = backward.reach, backward.graph
         if not reach.visible or reach.is_stale or graph.makes_graph or (self._is_first and graph.makes_sparse()):
             return True
-        if self._keeps_order(backward) and not self._outlook.has_collectives:  # the ranks do not compare graphs yet
+        if self._outlook.keeps_order(backward) and not self.has_collectives:  # no vote compares the graphs yet
             return True
         return not self._functions.harmless.issuperset(reach.functions)
 
@@ -290,7 +285,7 @@ class TorchEngine(Engine):
         """From here on the other ranks count on this one. Returns whether to hold."""
         backward.state = State.COMMITTED
         if self._has_committed:  # this is another try
-            return wants_to_hold or self._is_first or self._keeps_order(backward)
+            return wants_to_hold or self._is_first or self._outlook.keeps_order(backward)
         compares = self._is_first or (self._outlook.has_collectives and not backward.is_static)
         holds = wants_to_hold
         if compares or self._outlook.votes_for_askers:
@@ -314,21 +309,6 @@ class TorchEngine(Engine):
         # Among other collectives, buckets keep one order only if the ranks run the same graph in the same way.
         return bool(holds or not is_unanimous(signature)) if compares else wants_to_hold
 
-    def _arm(self, backward: TorchPass, unused: Collection[int] = ()) -> None:
-        """`unused` are marked at once, so that their buckets need not wait for the end."""
-        backward.is_armed, backward.ends_in_callback = True, False
-        if backward.is_static and not self._forwards:
-            self._reducer.count_forward()
-        if not unused:
-            self._reducer.arm()
-            return
-        self._note_marking(backward, unused, unreached=unused)
-        if self._keeps_order(backward):  # so all are marked at one moment, on ranks that hold gradients or none
-            self._reducer.arm()
-            self._reducer.mark(list(unused))
-        else:
-            self._reducer.arm_without(unused)
-
     # After it has run.
 
     def _stop_watching(self, backward: TorchPass) -> None:
@@ -341,124 +321,6 @@ class TorchEngine(Engine):
             if (watch.close() or has_counted or backward.has_company) and (backward.reach.visible or backward.reached):
                 self._outlook.note_collectives()
 
-    def _may_be_unfinished(self, backward: TorchPass) -> bool:
-        if backward.is_static:
-            return not self._reducer.is_finished()
-        return bool(backward.marked or self._unreached(backward))
-
-    def _unreached(self, backward: TorchPass) -> list[int]:
-        known = backward.marked.union(backward.reach.visible)
-        return [slot for slot in self._slots if slot not in known]
-
-    def _complete(self, backward: TorchPass) -> None:
-        """An armed backward has left the reducer waiting for gradients."""
-        missing = self._slots if backward.is_static else self._unreached(backward)
-        log.debug("backward%s did not reach %d parameters", self.coordinator.step, len(missing))
-        self._mark_rest(backward, missing)
-
-    def _feed(self, backward: TorchPass) -> None:
-        """Give the reducer the gradients of a held backward."""
-        order = self._agree_on_order(backward) if self._is_first else self._slots
-        log.debug("backward%s was held, and reached %d parameters", self.coordinator.step, len(set(backward.reached)))
-        if backward.is_static and backward.reached:
-            self._outlook.note(Evidence.NOT_STATIC)
-        if len(self.index.with_gradient(backward.reach.visible)) < len(backward.reach.visible):
-            self._outlook.note(Evidence.NONE_FROM_FUNCTION)
-        self._arm(backward)
-        self._mark_rest(backward, order)
-
-    def _agree_on_order(self, backward: TorchPass) -> list[int]:
-        """The reducer rebuilds its buckets in this order. Some releases crash if that gives a rank more or fewer."""
-        mine = list(dict.fromkeys(reversed(backward.reached)))[::-1]  # each at its last gradient
-        _, _, order = self.coordinator.exchange((-len(mine), self.coordinator.rank, mine), min)
-        return [*sorted(set(self._slots).difference(order), reverse=True), *order]
-
-    def _mark_rest(self, backward: TorchPass, slots: list[int]) -> None:
-        misfits = self._reducer.misfits(slots)
-        if misfits or backward.reach.is_stale:
-            self._outlook.note(Evidence.MISFIT)
-        # The reducer would send these, but not write their averages.
-        misfits += self.index.with_gradient(self._statically_unused)
-        with self._reducer.gradients_set_aside(misfits) as gradients:
-            self._note_marking(backward, slots, set(slots).difference(backward.reach.visible, backward.reached))
-            if backward.is_static:
-                self._reducer.mark_until_finished(self._static_order)
-            else:
-                self._reducer.mark(slots, in_order=self._is_first)
-        for slot, gradient in gradients.items():
-            backward.add_late(slot, gradient)
-        self._learn_of_unused(backward)
-
-    def _note_marking(self, backward: TorchPass, slots: Collection[int], unreached: Collection[int]) -> None:
-        absent = [slot for slot in slots if self.index.parameters[slot].grad is None]
-        backward.marked.update(slots)
-        backward.unreached.update(unreached, absent)
-        backward.absent.update(absent)
-
-    def _learn_of_unused(self, backward: TorchPass) -> None:
-        reached = {*backward.reach.visible, *backward.reached}
-        if not reached or len(reached) == len(self._slots) or backward.is_static:
-            self._last_reached = set()
-            return
-        if self._reducer.finds_unused and backward.unreached.isdisjoint(self._reducer.sparse_slots):
-            for slot in backward.unreached:
-                self._seldom_used.add(slot, self._reducer.accumulator(slot))
-        else:
-            self._outlook.note_unused()
-        # Each would send the buckets of the other as well.
-        if self._last_reached and self._last_reached.isdisjoint(reached):
-            self._outlook.note(Evidence.SEVERAL_NETWORKS)
-        self._last_reached = reached
-
-    def _end_first_static_backward(self, backward: TorchPass) -> None:
-        self._reducer.end_first_static_backward(self._wrapper())
-        self._static_order = backward.reached
-        self._statically_unused = [slot for slot in self._slots if self.index.parameters[slot].grad is None]
-        self._mask_of_healthy &= ~mask_of(self._statically_unused)
-
-    def _holdings(self, backward: TorchPass) -> list[Holding]:
-        holdings = [Holding.NEW_GRADIENT] * len(self._slots)
-        for slot in backward.unreached:
-            if slot in backward.absent:
-                holdings[slot] = Holding.NOTHING
-            elif slot not in self.local:
-                holdings[slot] = Holding.OLD_GRADIENT
-        return holdings
-
-    def _confer(self, backward: TorchPass, holdings: list[Holding] | None, is_stirring: bool) -> int:
-        """Post the notice, and wait for the others'. Returns the mask of slots that some rank's backward reached."""
-        newcomers = self.admission.applicants() if is_stirring else {}
-        if is_stirring:
-            self._outlook.note(Evidence.NEW_PARAMETERS)
-        self._outlook.post(is_late=bool(backward.late), has_newcomers=bool(newcomers), holdings=holdings)
-        merged, mask = self._outlook.read(), self._mask_of_healthy
-        if holdings:
-            most = self._notices.holdings()
-            mask &= mask_of([slot for slot in self._slots if most[slot] == Holding.NEW_GRADIENT])
-            for slot in backward.absent:
-                if most[slot] == Holding.NOTHING:
-                    self.index.parameters[slot].grad = None
-        if merged and (merged.late_rank or merged.has_newcomers) and not merged.is_deaf:
-            # Every rank is here, so they can average again. The mean of an average plus a late part is right.
-            for slot, gradient in backward.late.items():
-                self.index.parameters[slot].grad = sum_of(self.index.parameters[slot].grad, gradient)
-            self.local.add(backward.late)
-            self.index.ever_averaged |= mask
-            raise NeedsFullEngine(self._outlook.agreed_evidence or Evidence.REENTRY)
-        self._put_off(self.admission.once_frozen(newcomers))
-        return mask
-
-    def _put_off(self, newcomers: dict[str, torch.Tensor]) -> None:
-        """Some rank has not unfrozen these, and has gone on without them. So must this one, or the ranks drift."""
-        for parameter in newcomers.values():
-            parameter.grad = None
-        if newcomers:
-            warn(
-                f"rank {self.coordinator.rank} unfroze {first_few(list(newcomers))}{self.coordinator.step}, before "
-                f"the other ranks. They train from the next step on, and this step's gradients for them are dropped. "
-                f"{USE_FULL_ENGINE}"
-            )
-
     # After it has raised.
 
     def _begin_again(self, backward: TorchPass) -> None:
@@ -468,7 +330,7 @@ class TorchEngine(Engine):
         if self._buckets_have_left:
             self._abandon_failed_backward()
         backward.state, backward.is_walked = State.COMMITTED, True
-        self._arm(backward)
+        self._completion.arm(backward)
 
     def _abandon_failed_backward(self) -> None:
         """Send the buckets that are left, to learn whether all ranks have failed. Raises either way."""

@@ -19,9 +19,12 @@ from .tripwires import CollectiveWatch
 class TorchPass(Pass):
     """An armed one is torch's own backward. A held one runs unarmed, and the reducer gets its gradients afterwards."""
 
-    def __init__(self, graph: Graph, claim: Claim, has_company: bool, index: ParameterIndex, is_static: bool) -> None:
+    def __init__(self, graph: Graph, claim: Claim, has_company: bool, index: ParameterIndex) -> None:
         super().__init__(graph, claim, has_company)
-        self.is_static, self.is_armed = is_static, False
+        self.is_static = False  # the wrapper has `static_graph=True`
+        self.is_first = False  # of the wrapper's synchronising backwards
+        self.forwards = 0  # that would have armed the reducer, since the last of those
+        self.is_armed = False
         self.is_walked = False  # before it ran
         self.has_reentered = False
         self.evidence: Evidence | None = None  # on which all ranks have agreed in this backward's vote
