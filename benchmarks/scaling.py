@@ -90,9 +90,8 @@ def main():
     print("| Ranks | Hops | Most sockets on a rank | Messages | Bytes a message | ms a backward | Stock | Ratio |")
     print("| --- " * 8 + "|")
     for size in map(int, sys.argv[1:] or (2, 4, 8, 16, 32)):
-        times, sockets, sent = zip(
-            *(rank.value for rank in launch(tiny_layer, size, timeout=300, enable="full_engine"))
-        )
+        ranks = launch(tiny_layer, size, timeout=300, enable="full_engine")
+        times, sockets, sent = zip(*(rank.value for rank in ranks))
         messages, total = (sum(each[name] for each in sent) for name in ("messages", "bytes"))
         ours, stock = (1e3 * statistics.median(side) for side in zip(*times[0]))
         ratio = statistics.median(mine / theirs for mine, theirs in times[0])

@@ -25,6 +25,7 @@ STOCK_FAULTS = {
     "BranchInTheLocalMicroBatch": DIVERGED if (1, 9) <= TORCH < (2, 4) else "right",
     "SparseByFunction": "sparse gradient",
     "NoneFromAFunction": "wrong",
+    "IdleBranchIsCast": DIVERGED,
     "AutomaticCast": DIVERGED,
     "LayerDrop": UNFINISHED,
     "Unused": UNFINISHED,
@@ -69,7 +70,6 @@ STOCK_FAULTS = {
 UNAVAILABLE = {
     "AlternatingOptimizers": LIGHTNING >= (2, 0),
     "FairscaleGan": not importlib.util.find_spec("fairscale"),
-    "SparseByFunction": TORCH < (1, 9),
     "Inputs": TORCH < (1, 8),
 }
 NAMES = [name for name in STOCK_FAULTS if not UNAVAILABLE.get(name)]

@@ -8,12 +8,27 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import hooks, programs
-from harness.program import assert_as_on_stock, assert_right, build, fit, mismatch, module_for, naive, train, weights
+from harness.program import (
+    SEVERAL_BUCKETS,
+    assert_as_on_stock,
+    assert_right,
+    batch,
+    block,
+    build,
+    fit,
+    mismatch,
+    module_for,
+    naive,
+    train,
+    weights,
+)
 from harness.ranks import attempt, launch, switch
 from harness.releases import LIGHTNING, TORCH, strategy_class
 from test_left_stock import logged
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from lightning_ddp_patches import patch_ddp
 from lightning_ddp_patches.reducer.engine import Evidence
 
 
@@ -312,3 +327,83 @@ def test_every_way_to_unfreeze_is_noticed_and_the_class_restored(how):
         return model
 
     assert_right(Thaws, restored)
+
+
+def test_collectives_in_a_hook_beside_a_function_that_is_new_to_one_rank():
+    class Hooked(programs.Program):
+        ddp, steps = programs.STRICT, 7
+
+        def prepare(self, wrapper):
+            hooks.register(wrapper, [], hooks.logging_hook)
+
+        def loss(self, x, run):
+            hidden = self.stem(x)
+            hidden.register_hook(lambda _: dist.all_reduce(torch.ones(3)))
+            if (run.index, run.rank) == (0, 0):
+                hidden = programs.SometimesReenters.apply(None, hidden)
+            if (run.index, run.rank) == (5, 0):
+                hidden = programs.Identity.apply(hidden)
+            return self.head(self.middle(hidden)).pow(2).mean()
+
+    assert_as_on_stock(lambda: weights(train(Hooked)), timeout=20)
+
+
+@pytest.mark.skipif(TORCH < (1, 9), reason="its group does not count the other wrapper's buckets")
+def test_beside_a_stock_wrapper_in_the_same_backward():
+    def run():
+        model = build(programs.Program)
+        stem = DistributedDataParallel(model.stem, **SEVERAL_BUCKETS)
+        middle = patch_ddp(DistributedDataParallel(model.middle, **SEVERAL_BUCKETS))
+        for index in range(6):
+            hidden = stem(batch(index))
+            middle(programs.Identity.apply(hidden) if (index, dist.get_rank()) == (4, 0) else hidden).sum().backward()
+        return [each.grad for each in (*stem.parameters(), *middle.parameters())]
+
+    assert_as_on_stock(run, timeout=20)
+
+
+def test_two_wrappers_that_hold_one_backward_leave_the_groups_class_as_it_was():
+    def run():
+        before = dict(vars(dist.ProcessGroup))
+        first, second = (patch_ddp(DistributedDataParallel(block())) for _ in range(2))
+        second(first(batch(0))).sum().backward()
+        return [name for name, value in vars(dist.ProcessGroup).items() if before.get(name) is not value]
+
+    assert launch(run)[0].value == []
+
+
+def test_a_local_gradient_that_is_thrown_away_before_a_backward_that_leaves_its_layer_out():
+    class Discards(programs.Program):
+        plain, ddp = True, programs.FIND_UNUSED
+
+        def forward(self, x, is_whole):
+            return self.head(self.middle(x) if is_whole else x)
+
+        def step(self, x, optimizers, run):
+            if run.index == 3:
+                with run.no_sync():
+                    run.backward(run.model(x, True).sum())
+            for parameter in self.parameters():
+                parameter.grad = None
+            programs.descend(run, run.model(x, False).pow(2).mean(), optimizers[0])
+
+    assert_right(Discards)
+
+
+def test_one_rank_asks_for_the_gradients_graph():
+    class SecondOrder(PlainHealthy):
+        def step(self, x, optimizers, run):
+            for parameter in self.parameters():
+                parameter.grad = None
+            makes_graph = (run.index, run.rank) == (2, 1)
+            run.backward(run.model(x).pow(2).mean(), create_graph=makes_graph)
+            assert run.model is self or self.head[2].bias.grad.requires_grad == makes_graph
+            optimizers[0].step()
+
+    assert_right(SecondOrder)
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="it has no such option")
+def test_skipping_the_buckets_of_unused_parameters_is_evidence():
+    program = variant(programs.Unused, find_unused_parameters=True, skip_all_reduce_unused_params=True)
+    assert reasons_for_the_full_engine(program) == [f"from step 0: {Evidence.SKIPS_BUCKETS.value}"]

@@ -121,3 +121,35 @@ def test_a_failing_script_exits(where, tmp_path):
     done = run_python(Path(__file__).parent / "scripts" / "dying_rank.py", where, cwd=tmp_path, timeout=60)
     assert done.returncode == 1
     assert "rank 1 fails" in done.stderr or "lost the other ranks" in done.stderr
+
+
+def test_an_exception_after_the_last_parameters_gradient_is_the_users_own():
+    class Late(Program):
+        plain = True
+
+        def step(self, x, optimizers, run):
+            if run.index == 3 and run.model is not self:
+                x.requires_grad_()
+                inner = x * 1
+                inner.register_hook(lambda _: 1 / 0)
+                with pytest.raises(ZeroDivisionError):
+                    run.backward(run.model(inner).mean())
+            programs.descend(run, run.model(x).pow(2).mean(), optimizers[0])
+
+    assert_right(Late)
+
+
+@pytest.mark.skipif(TORCH < (1, 11), reason="static_graph= came in torch 1.11")
+def test_with_a_static_graph_one_rank_tries_again_after_an_exception_before_any_gradient():
+    class Early(Program):
+        plain, ddp = True, (("static_graph", True),)
+
+        def step(self, x, optimizers, run):
+            if (run.index, run.rank) == (3, 1):
+                output = run.model(x)
+                output.register_hook(lambda _: 1 / 0)
+                with pytest.raises(ZeroDivisionError):
+                    run.backward(output.mean())
+            programs.descend(run, run.model(x).pow(2).mean(), optimizers[0])
+
+    assert_right(Early)

@@ -1,6 +1,7 @@
 """A signal that arrives during backward is handled after the reduction, as on stock."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import threading
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import programs
-from harness.program import build, module_for, weights
+from harness.program import build, module_for, train, weights
 from harness.ranks import launch
 from harness.releases import LIGHTNING, rank_trainer
 
@@ -98,3 +99,18 @@ def test_the_handler_finds_averaged_gradients_on_both_engines(job):
     assert stock[0][1] == SIGNALLED_STEP
     for engine in ("", "full_engine"):
         assert [rank.value for rank in launch(run, enable=engine, timeout=40)] == stock
+
+
+def test_a_handler_that_c_code_has_put_in_front_of_pythons_stays():
+    def run():
+        heard = []
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+        with open(f"dump{dist.get_rank()}", "w+") as dump:
+            faulthandler.register(signal.SIGUSR1, dump, chain=True)
+            train(programs.Healthy)
+            os.kill(os.getpid(), signal.SIGUSR1)
+            time.sleep(0.1)
+            dump.seek(0)
+            return heard, "most recent call first" in dump.read()
+
+    assert launch(run)[0].value == ([True], True)

@@ -11,8 +11,8 @@ import wrapt
 
 from ..patching.wrapping import Wraps
 from ..torch_versions import never_compiled
+from .gradient_hooks import hooks_muted
 from .graph import Graph
-from .parameters import hooks_muted
 
 _ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
 _unwatched: set[int] = set()  # threads

@@ -10,6 +10,7 @@ from ..control.coordinator import Coordinator
 from .engine import Evidence
 from .outlook import Outlook
 from .parameter_index import ParameterIndex
+from .parameters import accumulator_of
 from .seldom_used import SeldomUsed
 from .torch_pass import TorchPass
 from .torch_reducer import TorchReducer
@@ -48,13 +49,23 @@ class Completion:
         """At once, so that their buckets need not wait for the end of backward."""
         unused = [] if backward.is_static else self._unreached(backward)
         self._note_marking(backward, unused, unreached=unused)
-        # Among collectives all are marked at one moment, on ranks that hold old gradients for them or none.
-        if unused and not self._outlook.keeps_order(backward):
+        # Among collectives all are marked at one moment, on ranks that hold old gradients for them or none. And new
+        # torch refuses to pass over one that a local backward has reached, even if its gradient was thrown away.
+        if unused and not self._outlook.keeps_order(backward) and not backward.follows_local:
             backward.is_armed, backward.ends_in_callback = True, False
             self._reducer.arm_without(unused)
         else:
             self.arm(backward)
             self._reducer.mark(unused)
+
+    def rescue_unheard(self, backward: TorchPass) -> None:
+        """The reducer's search takes a parameter with a new accumulator for unused, and leaves its gradient local."""
+        for slot in self._index.with_gradient(backward.unreached):
+            parameter = self._index.parameters[slot]
+            if accumulator_of(parameter) is not self._reducer.accumulator(slot):
+                self._outlook.note(Evidence.MISFIT)
+                backward.add_late(slot, parameter.grad)
+                parameter.grad = None
 
     def complete(self, backward: TorchPass) -> None:
         """After an armed backward, which may have left the reducer waiting for gradients."""
@@ -92,11 +103,11 @@ class Completion:
     def _mark_rest(self, backward: TorchPass, slots: list[int]) -> None:
         log.debug("backward%s left %d parameters for us to mark", self._coordinator.step, len(slots))
         misfits = self._reducer.misfits(slots)
-        if misfits or backward.reach.is_stale:
+        if misfits or backward.reach.is_stale or backward.graph.makes_graph:
             self._outlook.note(Evidence.MISFIT)
         # The reducer would send these, but not write their averages.
         misfits += self._index.with_gradient(self.statically_unused)
-        with self._reducer.gradients_set_aside(misfits) as gradients:
+        with self._reducer.gradients_set_aside(misfits) as gradients, self._reducer.graphs_set_aside(slots):
             self._note_marking(backward, slots, set(slots).difference(backward.reach.visible, backward.reached))
             if backward.is_static:
                 self._reducer.mark_until_finished(self._static_order)

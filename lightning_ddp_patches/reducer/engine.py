@@ -52,6 +52,7 @@ class Evidence(enum.Enum):
     MISFIT = "some gradients do not fit torch's buckets, as after a cast"
     NONE_FROM_FUNCTION = "an autograd Function gives a parameter None for a gradient"
     NOT_STATIC = "its backwards are not all alike, though it has static_graph=True"
+    SKIPS_BUCKETS = "skip_all_reduce_unused_params=True leaves a rank no way to know which buckets its peers send"
     EXCEPTION = "a backward raised, and training goes on"
     EARLIER_FIT = "an earlier fit of this wrapper needed it"
 

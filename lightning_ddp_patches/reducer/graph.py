@@ -71,10 +71,6 @@ class Graph:
         leaves = [node.variable for node in self.landmarks() if _is_accumulator(node)]
         return [leaf for leaf in leaves if leaf.requires_grad and (self.inputs is None or id(leaf) in self.inputs)]
 
-    def makes_sparse(self) -> bool:
-        """Whether a gradient may be sparse. Before torch 1.9 the nodes do not tell."""
-        return self.has_node(lambda node: getattr(node, "_saved_sparse", False))
-
     def may_reach(self, leaves: list[torch.Tensor]) -> bool:
         wanted = set(map(id, leaves)).intersection(map(id, leaves) if self.inputs is None else self.inputs)
         return bool(wanted) and any(

@@ -19,6 +19,9 @@ class LocalGradients:
         self._latest: list[int] = []
         self._postponed = 0  # a mask of those that wait so on some rank. It is agreed between the ranks
 
+    def __len__(self) -> int:
+        return len(self._slots)
+
     def __contains__(self, slot: int) -> bool:
         return slot in self._slots
 

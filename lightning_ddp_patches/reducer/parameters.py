@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from operator import itemgetter
-from typing import Any, Callable, Collection, Iterable, Iterator
+from typing import Any, Collection, Iterator
 
 import torch
 
@@ -70,40 +70,6 @@ def empty_sparse_gradient(parameter: torch.Tensor, sparse_dim: int) -> torch.Ten
     """Zeroing a sparse tensor changes its sparse dimensions, and gloo needs the same on every rank."""
     indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
     return torch.sparse_coo_tensor(indices, parameter.new_empty((0, *parameter.shape[sparse_dim:])), parameter.shape)
-
-
-@contextlib.contextmanager
-def hooked(parameter: torch.Tensor, hook: Callable[[Any], Any]) -> Iterator[None]:
-    had_hooks = parameter._backward_hooks is not None
-    with parameter.register_hook(hook):
-        yield
-    if not had_hooks and not parameter._backward_hooks:
-        parameter._backward_hooks = None  # or autograd would enter Python for it in every backward, to find none
-
-
-@contextlib.contextmanager
-def hooks_muted(tensors: Iterable[torch.Tensor], nodes: Iterable[Any] = ()) -> Iterator[None]:
-    """Those that were registered from Python."""
-    tables = [tensor._backward_hooks for tensor in tensors]
-    for node in nodes:
-        with node.register_hook(print) as handle:  # the one way to a node's hooks
-            tables.append(handle.hooks_dict_ref())
-    muted = [(table, dict(table)) for table in tables if table]
-    for table, _ in muted:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in muted:
-            table.update(hooks)
-
-
-def through_hooks(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """What the parameter's hooks make of a gradient."""
-    for hook in list((parameter._backward_hooks or {}).values()):
-        changed = hook(gradient)
-        gradient = gradient if changed is None else changed
-    return gradient
 
 
 def accumulator_of(parameter: torch.Tensor) -> Any:

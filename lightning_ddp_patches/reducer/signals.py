@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import _signal  # `signal` without its enums, which would cost more than all else here
 import contextlib
+import ctypes
+import os
 import threading
 from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGXCPU")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: None
+_action = ctypes.create_string_buffer(512)  # room for a `struct sigaction`
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    """Python's only. `signal` would also replace one that C code has put in front of it, as `faulthandler` does."""
+    _sigaction(number, None, _action)
+    _signal.signal(number, handler)
+    _sigaction(number, _action, None)
 
 
 class SignalsDeferred:
@@ -25,7 +36,7 @@ class SignalsDeferred:
                 handler = _signal.getsignal(number)
                 if callable(handler):
                     self._handlers[number] = handler
-                    _signal.signal(number, self)
+                    _set_handler(number, self)
 
     def __call__(self, number: int, frame: Any) -> None:
         if self._is_deferring:
@@ -37,7 +48,7 @@ class SignalsDeferred:
         self._is_deferring = False
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) is self:
-                _signal.signal(number, handler)
+                _set_handler(number, handler)
         if self._arrived:
             with contextlib.ExitStack() as handlers:  # which runs all of them, last first, even if one raises
                 while self._arrived:

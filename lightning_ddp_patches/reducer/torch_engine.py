@@ -13,7 +13,6 @@ from ..control.bits import both_ways, is_unanimous, mask_of
 from ..control.standings import Operation
 from ..patching.overriding import override
 from ..torch_versions import has_trained_statically, is_capturing_cuda_graph, is_static
-from .comm_hooks import hook_label
 from .completion import Completion
 from .conferring import confer, holdings_of
 from .engine import CANNOT_CAPTURE, Averaged, Claim, Engine, Evidence, NeedsFullEngine, Parts, State
@@ -48,6 +47,8 @@ class TorchEngine(Engine):
         self._has_committed = self._is_left_armed = self._buckets_have_left = False
         if not is_heard or not self._reducer.has_room_for_all():
             self._outlook.note(Evidence.MISFIT)
+        if getattr(ddp, "skip_all_reduce_unused_params", False):
+            self._outlook.note(Evidence.SKIPS_BUCKETS)
 
     @property
     @override
@@ -135,6 +136,8 @@ class TorchEngine(Engine):
         if after_all and not backward.is_walked:
             backward.unreached -= after_all
             backward.absent -= after_all
+        if backward.unreached and not backward.is_walked:
+            self._completion.rescue_unheard(backward)
         if not (backward.is_walked or backward.has_reentered) and backward.is_armed and self._reducer.is_finished():
             self._outlook.note_armed_backward(self.coordinator.count_collectives() - backward.collectives_before)
             return
@@ -204,7 +207,7 @@ class TorchEngine(Engine):
             return
         self._is_left_armed = True
         has_counted = self.coordinator.count_collectives() != backward.collectives_before
-        if backward.is_static or has_counted or not self._reducer.is_finished():
+        if has_counted or backward.is_first or not self._reducer.is_finished():
             cannot_tell = backward.is_static or bool(backward.marked) or not self.coordinator.counts_collectives
             self._buckets_have_left |= has_counted or cannot_tell
             if self._wrapper().gradient_as_bucket_view:  # type: ignore[union-attr]
@@ -240,7 +243,7 @@ class TorchEngine(Engine):
     def _new_pass(self, graph: Graph, claim: Claim, has_company: bool) -> TorchPass:
         backward = TorchPass(graph, claim, has_company, self.index)
         backward.is_static, backward.is_first = is_static(self._wrapper()), self._is_first
-        backward.forwards = self._forwards
+        backward.forwards, backward.follows_local = self._forwards, bool(self.local)
         return backward
 
     def _examine(self, backward: TorchPass) -> None:
@@ -251,23 +254,21 @@ class TorchEngine(Engine):
         if self._awaits_first_static_backward and (self._forwards != 1 or not reach.visible):
             outlook.note(Evidence.NOT_STATIC)
         holds = self._wants_to_hold(backward)
-        # Any `Function` of a first backward may have a collective, so a rank that holds that one votes after it.
-        votes_later = holds and self._is_first and not self._awaits_first_static_backward
+        # Nobody knows yet whether a first backward has collectives, so all ranks vote after that one.
+        votes_later = self._is_first and not self._awaits_first_static_backward
         if self._is_sure_to_synchronise(backward) and not votes_later:
             holds = self._commit(backward, holds)
             if backward.evidence:
                 raise NeedsFullEngine(backward.evidence)
+        if not holds:
+            self._completion.arm_and_mark_unused(backward)
+            return
         if backward.state is State.COMMITTED and self._awaits_first_static_backward:
             self._completion.arm(backward)
+            backward.ends_in_callback = True  # torch holds this one itself
+        if reach.visible or reach.functions or reach.is_stale:
             backward.listen_for_gradients()
-            backward.ends_in_callback = holds = True  # torch holds this one itself
-        elif not holds:
-            self._completion.arm_and_mark_unused(backward)
-        elif reach.visible or reach.functions or reach.is_stale:
-            backward.listen_for_gradients()
-        # A communication hook's collectives could not be told from others.
-        if holds or (self._is_first and not hook_label(self._wrapper())):
-            backward.collective_watch = CollectiveWatch()
+        backward.collective_watch = CollectiveWatch()
 
     def _is_sure_to_synchronise(self, backward: TorchPass) -> bool:
         reach = backward.reach
@@ -275,7 +276,7 @@ class TorchEngine(Engine):
 
     def _wants_to_hold(self, backward: TorchPass) -> bool:
         reach, graph = backward.reach, backward.graph
-        if not reach.visible or reach.is_stale or graph.makes_graph or (self._is_first and graph.makes_sparse()):
+        if self._is_first or not reach.visible or reach.is_stale or graph.makes_graph:
             return True
         if self._outlook.keeps_order(backward) and not self.has_collectives:  # no vote compares the graphs yet
             return True
@@ -285,7 +286,7 @@ class TorchEngine(Engine):
         """From here on the other ranks count on this one. Returns whether to hold."""
         backward.state = State.COMMITTED
         if self._has_committed:  # this is another try
-            return wants_to_hold or self._is_first or self._outlook.keeps_order(backward)
+            return wants_to_hold or self._outlook.keeps_order(backward)
         compares = self._is_first or (self._outlook.has_collectives and not backward.is_static)
         holds = wants_to_hold
         if compares or self._outlook.votes_for_askers:
@@ -315,9 +316,7 @@ class TorchEngine(Engine):
         backward.remove_hooks()
         watch, backward.collective_watch = backward.collective_watch, None
         if watch:
-            has_counted = (
-                backward.ends_in_callback and self.coordinator.count_collectives() != backward.collectives_before
-            )
+            has_counted = self.coordinator.count_collectives() != backward.collectives_before
             if (watch.close() or has_counted or backward.has_company) and (backward.reach.visible or backward.reached):
                 self._outlook.note_collectives()
 

@@ -10,9 +10,9 @@ import torch
 
 from ..patching.overriding import override
 from .engine import Claim, Evidence, Pass
+from .gradient_hooks import hooked, through_hooks
 from .graph import Graph
 from .parameter_index import ParameterIndex, Reach
-from .parameters import hooked, through_hooks
 from .tripwires import CollectiveWatch
 
 
@@ -24,6 +24,7 @@ class TorchPass(Pass):
         self.is_static = False  # the wrapper has `static_graph=True`
         self.is_first = False  # of the wrapper's synchronising backwards
         self.forwards = 0  # that would have armed the reducer, since the last of those
+        self.follows_local = False  # a local backward has run since then
         self.is_armed = False
         self.is_walked = False  # before it ran
         self.has_reentered = False

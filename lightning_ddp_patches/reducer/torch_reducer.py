@@ -14,17 +14,18 @@ import torch.distributed as dist
 
 from ..torch_versions import BUCKETS_TAKE_COMPLEX, end_first_static_backward, gradient_dtype, is_static
 from .autograd_engine import unwatched_backward
+from .gradient_hooks import hooks_muted
 from .graph import Marker
 from .parameters import (
     accumulator_of,
     can_have_gradient,
     empty_sparse_gradient,
-    hooks_muted,
     sparse_tables,
     trainable,
 )
 from .tracing import phase
 
+_IN_MID_REDUCTION = ("finished reduction", "unmarked_param_indices")  # the second if it lacks only its last callback
 _MOST_USES = 1000  # of one parameter in a static graph's backward
 
 
@@ -110,7 +111,7 @@ class TorchReducer:
         try:
             self.rebuild_buckets()
         except RuntimeError as error:
-            if "finished reduction" not in str(error):  # the rebuilding itself has failed
+            if not any(words in str(error) for words in _IN_MID_REDUCTION):  # the rebuilding itself has failed
                 raise
             return False
         return True
@@ -155,6 +156,18 @@ class TorchReducer:
             for slot, data in cast.items():
                 parameters[slot].grad, parameters[slot].data = None, data
 
+    @contextlib.contextmanager
+    def graphs_set_aside(self, slots: Collection[int]) -> Iterator[None]:
+        """The reducer cannot pack a gradient that has a graph, as after `create_graph`. That gets the average later."""
+        parameters = [self._parameters[slot] for slot in slots]
+        kept = [(each, each.grad) for each in parameters if each.grad is not None and each.grad.requires_grad]
+        for parameter, gradient in kept:
+            parameter.grad = gradient.detach().clone()
+        yield
+        for parameter, gradient in kept:
+            with torch.no_grad():
+                parameter.grad = gradient.copy_(parameter.grad)
+
     def close(self) -> None:
         self._reducer, self._markers, self._marker_of_all, self._marker_of_others = None, [], None, []
 
@@ -166,7 +179,7 @@ class TorchReducer:
         gradient = self._parameters[slot].grad
         if self._is_cast(slot):
             return False
-        return gradient is None or (gradient.is_sparse == (slot in self.sparse_slots) and not gradient.requires_grad)
+        return gradient is None or gradient.is_sparse == (slot in self.sparse_slots)
 
     def _ready_for_marking(self, slots: Collection[int]) -> Any:
         for slot in slots:

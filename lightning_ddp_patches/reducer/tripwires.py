@@ -91,20 +91,30 @@ class CollectiveWatch:
     """Notices collectives that Python code starts, on any group and any torch. For single backwards only."""
 
     def __init__(self) -> None:
-        self._has_seen = False
-        self._wraps = Wraps()
-        for name in _COLLECTIVES:
-            if hasattr(dist.ProcessGroup, name):
-                self._wraps.replace(dist.ProcessGroup, name, self._noting(getattr(dist.ProcessGroup, name)))
+        self.has_seen = False
+        _collective_watches.append(self)
+        _collective_methods.hold()
 
     def close(self) -> bool:
         """Returns whether there were any."""
-        self._wraps.undo()
-        return self._has_seen
+        _collective_watches.remove(self)
+        _collective_methods.release()
+        return self.has_seen
 
-    def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+
+def _watch_collectives(wraps: Wraps) -> None:
+    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
-            self._has_seen = True
+            for watch in _collective_watches:
+                watch.has_seen = True
             return method(*args, **kwargs)
 
         return noted
+
+    for name in _COLLECTIVES:
+        if hasattr(dist.ProcessGroup, name):
+            wraps.replace(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name)))
+
+
+_collective_watches: list[CollectiveWatch] = []
+_collective_methods = SharedWraps(_watch_collectives)

@@ -288,6 +288,18 @@ class NoneFromAFunction(Program):
         return self.head(self.middle(GivesNoGradient.apply(self.stem(x), self.gain))).pow(2).mean()
 
 
+class IdleBranchIsCast(Program):
+    """As after offloading it and bringing it back."""
+
+    ddp, steps = FIND_UNUSED, 6
+
+    def loss(self, x, run):
+        if run.index == 3:
+            self.middle.double().float()
+        hidden = self.stem(x)
+        return self.head(self.middle(hidden) if run.index >= 4 else hidden).pow(2).mean()
+
+
 class AutomaticCast(Program):
     ddp = FIND_UNUSED
 
