@@ -7,6 +7,9 @@ from harness.releases import LIGHTNING, TORCH
 
 SPAWN = "ddp_spawn" if LIGHTNING >= (1, 5) else "ddp_cpu"
 
+# A fresh process takes many seconds to import it, and compat/ runs each of its launchers.
+not_on_the_newest = pytest.mark.skipif(LIGHTNING >= (2, 6), reason="runs on the old stack")
+
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
@@ -29,6 +32,7 @@ def test_spawn(reference, tmp_path):
     assert differences(reference, run_script(tmp_path / "run", SPAWN)) == []
 
 
+@not_on_the_newest
 @pytest.mark.skipif(LIGHTNING < (1, 5) or TORCH < (1, 10), reason="no torchrun on the CPU")
 def test_torchrun(reference, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]

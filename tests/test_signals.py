@@ -107,7 +107,7 @@ def test_a_handler_that_c_code_has_put_in_front_of_pythons_stays():
         signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
         with open(f"dump{dist.get_rank()}", "w+") as dump:
             faulthandler.register(signal.SIGUSR1, dump, chain=True)
-            train(programs.Healthy)
+            train(programs.Ppo)  # not by Lightning, whose teardown sets every handler again
             os.kill(os.getpid(), signal.SIGUSR1)
             time.sleep(0.1)
             dump.seek(0)

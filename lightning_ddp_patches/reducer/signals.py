@@ -12,14 +12,13 @@ from typing import Any
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGXCPU")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: None
-_action = ctypes.create_string_buffer(512)  # room for a `struct sigaction`
+_Action = ctypes.c_char * 512  # room for a `struct sigaction`
 
 
-def _set_handler(number: int, handler: Any) -> None:
-    """Python's only. `signal` would also replace one that C code has put in front of it, as `faulthandler` does."""
-    _sigaction(number, None, _action)
+def _set_handler(number: int, handler: Any, action: Any) -> None:
+    """Python's only. `signal` also replaces one that C code has put in front of it, as `faulthandler` does."""
     _signal.signal(number, handler)
-    _sigaction(number, _action, None)
+    _sigaction(number, action, None)
 
 
 class SignalsDeferred:
@@ -27,6 +26,7 @@ class SignalsDeferred:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
+        self._actions: dict[int, Any] = {}
         self._arrived: dict[int, Any] = {}  # frames, by signal
         self._is_deferring = True
 
@@ -36,7 +36,9 @@ class SignalsDeferred:
                 handler = _signal.getsignal(number)
                 if callable(handler):
                     self._handlers[number] = handler
-                    _set_handler(number, self)
+                    action = self._actions[number] = _Action()
+                    _sigaction(number, None, action)
+                    _set_handler(number, self, action)
 
     def __call__(self, number: int, frame: Any) -> None:
         if self._is_deferring:
@@ -48,7 +50,7 @@ class SignalsDeferred:
         self._is_deferring = False
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) is self:
-                _set_handler(number, handler)
+                _set_handler(number, handler, self._actions[number])
         if self._arrived:
             with contextlib.ExitStack() as handlers:  # which runs all of them, last first, even if one raises
                 while self._arrived:

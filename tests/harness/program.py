@@ -232,7 +232,8 @@ STOCK_ERRORS = {
     "unfinished reduction": "Expected to have finished reduction|has parameters that were not used",
     "None refused": "returning None in distributed training is not supported",
     "undefined gradient": "Encountered gradient which is undefined|Expected sparse gradient to be defined",
-    "sparse gradient": "Expected torch.FloatTensor, got torch.sparse|Expected CPUFloatType, got SparseCPUFloatType",
+    "sparse gradient": "Expected torch.FloatTensor, got torch.sparse|Expected CPUFloatType, got SparseCPUFloatType"
+    "|Cannot access storage of SparseTensorImpl",
     "in-place on a leaf": "a leaf Variable that requires grad is being used in an in-place operation",
     "graph freed": "Trying to backward through the graph a second time",
     "mispaired collectives": r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match",
