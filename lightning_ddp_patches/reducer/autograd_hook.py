@@ -157,7 +157,7 @@ def _on_backward(backward: BackwardCall) -> Any:
     if _running and isinstance(threading.current_thread(), threading._DummyThread):
         return _run_nested(backward, [each for passes in list(_running.values()) for each in passes])
     claims = {driver: driver.claim() for driver in list(_drivers)}
-    if set(claims.values()) <= {Claim.NEVER}:
+    if list(claims.values()).count(Claim.NEVER) == len(claims):
         return _run_outermost(backward, claims)
     with SignalsDeferred():
         if len(claims) == 1:

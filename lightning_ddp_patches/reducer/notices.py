@@ -46,6 +46,14 @@ class Notice(NamedTuple):
 
 _HEADER = struct.Struct(f"{len(Notice._fields)}i")
 _LATE = Notice._fields.index("late_rank")
+_NOT_ARRIVED = -(1 << 31)  # which no field can be
+
+
+class _HostBuffer:
+    def __init__(self, size: int, device: torch.device) -> None:
+        # A copy to or from a GPU leaves the host free only if the memory is pinned.
+        self.tensor = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self.memory = (ctypes.c_char * (4 * size)).from_address(self.tensor.data_ptr())
 
 
 class Notices:
@@ -55,10 +63,11 @@ class Notices:
         self._holdings = struct.Struct(f"{slots}i")
         self._all_new = self._holdings.pack(*[Holding.NEW_GRADIENT] * slots)
         # These last as long as we do. If gloo's thread had to free one, a loader worker forked just then would hang.
-        size, is_cuda = len(Notice._fields) + slots, device.type == "cuda"
-        self._on_host = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=is_cuda)
-        self._on_device = self._on_host if device.type == "cpu" else self._on_host.new_empty(size, device=device)
-        self._memory = (ctypes.c_char * (4 * size)).from_address(self._on_host.data_ptr())
+        size = len(Notice._fields) + slots
+        self._outbox = _HostBuffer(size, device)
+        self._on_cpu = device.type == "cpu"
+        self._inbox = self._outbox if self._on_cpu else _HostBuffer(size, device)
+        self._on_device = self._outbox.tensor.to(device)
         event = of_accelerator(device, "Event")
         self._event = event() if event else None
         self._work: Any = None  # while the last notice is in flight
@@ -70,35 +79,39 @@ class Notices:
         With `guards_device`, a device stops short of the optimizer's step if some rank's gradients are incomplete.
         """
         assert self._work is None, "the last notice has been read"
-        self._memory.raw = _HEADER.pack(*notice) + (self._holdings.pack(*holdings) if holdings else self._all_new)
-        if self._on_device is self._on_host:
-            self._work = self._group.allreduce([self._on_host], self._options)
+        self._outbox.memory.raw = _HEADER.pack(*notice) + (
+            self._holdings.pack(*holdings) if holdings else self._all_new
+        )
+        if self._on_cpu:
+            self._work = self._group.allreduce([self._on_device], self._options)
         else:
             self._post_from_device(guards_device)
 
     def read(self) -> Notice | None:
         """The last notices, merged. Waits until every rank has posted its own."""
         if self._work is not None:
-            if self._on_device is self._on_host:
+            if self._on_cpu:
                 self._work.wait()
             elif self._event:
                 self._event.synchronize()
-            else:
-                self._on_host.copy_(self._on_device)
-            self._work, self._merged = None, Notice._make(_HEADER.unpack_from(self._memory))
+            elif self._inbox.tensor.eq(_NOT_ARRIVED).any():  # with no event, we can only wait for everything
+                self._inbox.tensor.copy_(self._on_device)
+            self._work, self._merged = None, Notice._make(_HEADER.unpack_from(self._inbox.memory))
         return self._merged
 
     def holdings(self) -> Sequence[int]:
         """After `read`: for each slot, the most that any rank has."""
-        return self._holdings.unpack_from(self._memory, _HEADER.size)
+        return self._holdings.unpack_from(self._inbox.memory, _HEADER.size)
 
     def _post_from_device(self, guards_device: bool) -> None:
-        self._on_device.copy_(self._on_host, non_blocking=True)
+        self._on_device.copy_(self._outbox.tensor, non_blocking=True)
         self._work = self._group.allreduce([self._on_device], self._options)
         self._work.wait()  # makes the stream wait, and not the host
+        # Reading the device's memory later would wait for all that is queued by then. An event waits for less.
+        if not self._event:
+            self._inbox.tensor.fill_(_NOT_ARRIVED)
+        self._inbox.tensor.copy_(self._on_device, non_blocking=True)
         if self._event:
-            # Reading the device's memory later would wait for all that is queued by then. An event does not.
-            self._on_host.copy_(self._on_device, non_blocking=True)
             current_stream = of_accelerator(self._on_device.device, "current_stream")
             self._event.record(*([current_stream(self._on_device.device)] if current_stream else []))
         if guards_device and hasattr(torch, "_assert_async"):
