@@ -144,4 +144,3 @@ def test_a_bare_backward_gets_one_warning(name):
 def test_a_sound_run_gets_no_warning(name):
     for rank in assert_right(getattr(programs, name)):
         assert not rank.said("lightning_ddp_patches")
-        assert not rank.said("did not find any unused parameters")

@@ -103,6 +103,19 @@ def test_a_healthy_job_keeps_torchs_reducer_and_bits_with_nothing_of_ours_inside
     assert assert_as_on_stock(run)[0].value[1:] == ("Reducer", [])
 
 
+@pytest.mark.parametrize("name", ["searching", "searching, with an unused layer"])
+def test_torch_says_that_its_search_found_nothing_only_where_it_does_on_stock(name):
+    def warnings():
+        train(HEALTHY[name])
+        with open(f"{dist.get_rank()}.log") as log:  # outside a backward, torch only prints them
+            return log.read()
+
+    for mode in ("off", "on"):
+        rank = launch(warnings, mode=mode)[0]
+        has_warned = "did not find any unused" in " ".join([rank.value, *rank.warnings])
+        assert has_warned == (name == "searching" and TORCH >= (1, 8))
+
+
 def test_that_watch_sees_the_hooks_of_the_full_engine():
     assert "_on_gradient" in launch(lambda: train(watched(programs.Healthy)).calls, enable="full_engine")[0].value
 

@@ -39,24 +39,23 @@ class Completion:
         else:
             self._reducer.arm()
 
-    def arm(self, backward: TorchPass) -> None:
+    def arm(self, backward: TorchPass, unused: Collection[int] = ()) -> None:
+        """Those of `unused` that the reducer then marks by itself are noted as marked."""
         backward.is_armed, backward.ends_in_callback = True, False
         if backward.is_static and not backward.forwards:
             self._reducer.count_forward()
-        self._reducer.arm()
+        # New torch refuses to pass over one that a local backward has reached, even if its gradient was thrown away.
+        hidden = self._reducer.arm_without(() if backward.follows_local or backward.is_static else unused)
+        self._note_marking(backward, hidden, unreached=hidden)
 
     def arm_and_mark_unused(self, backward: TorchPass) -> None:
         """At once, so that their buckets need not wait for the end of backward."""
         unused = [] if backward.is_static else self._unreached(backward)
-        self._note_marking(backward, unused, unreached=unused)
-        # Among collectives all are marked at one moment, on ranks that hold old gradients for them or none. And new
-        # torch refuses to pass over one that a local backward has reached, even if its gradient was thrown away.
-        if unused and not self._outlook.keeps_order(backward) and not backward.follows_local:
-            backward.is_armed, backward.ends_in_callback = True, False
-            self._reducer.arm_without(unused)
-        else:
-            self.arm(backward)
-            self._reducer.mark(unused)
+        # Among collectives all are marked at one moment, on ranks that hold old gradients for them or none.
+        self.arm(backward, () if self._outlook.keeps_order(backward) else unused)
+        unmarked = [slot for slot in unused if slot not in backward.marked]
+        self._note_marking(backward, unmarked, unreached=unmarked)
+        self._reducer.mark(unmarked)
 
     def rescue_unheard(self, backward: TorchPass) -> None:
         """The reducer's search takes a parameter with a new accumulator for unused, and leaves its gradient local."""
@@ -82,8 +81,8 @@ class Completion:
             self._outlook.note(Evidence.NOT_STATIC)
         if len(self._index.with_gradient(backward.reach.visible)) < len(backward.reach.visible):
             self._outlook.note(Evidence.NONE_FROM_FUNCTION)
-        self.arm(backward)
-        self._mark_rest(backward, order)
+        self.arm(backward, set(self._unreached(backward)).difference(backward.reached))
+        self._mark_rest(backward, [slot for slot in order if slot not in backward.marked])
 
     def end_first_static_backward(self, backward: TorchPass, ddp: Any) -> None:
         self._reducer.end_first_static_backward(ddp)

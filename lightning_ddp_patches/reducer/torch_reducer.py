@@ -84,13 +84,13 @@ class TorchReducer:
                 self._marker_of_others = [Marker.apply(*others)] if others else []
         self._prepare(self._reducer, [*roots, *self._marker_of_others])
 
-    def arm_without(self, unused: Collection[int]) -> None:
-        """For a backward that is known not to reach these."""
-        # If it searches, it marks what it does not find by itself, and needs no zeros for that.
+    def arm_without(self, unused: Collection[int]) -> set[int]:
+        """For a backward that is known not to reach these. Returns those that it marks by itself, at its first mark."""
+        # That needs no zeros, and spares the user a false warning that the search has found nothing.
         hidden = {slot for slot in unused if self._parameters[slot].grad is None} if self.finds_unused else set()
-        hidden -= self.sparse_slots
+        hidden = hidden - self.sparse_slots if len(hidden) < len(self._parameters) else set()
         self._prepare(self._reducer, [marker for slot, marker in enumerate(self._markers) if slot not in hidden])
-        self.mark([slot for slot in unused if slot not in hidden])
+        return hidden
 
     def count_forward(self) -> None:
         """A static graph's reducer tells its first backward from later ones by the forwards."""
@@ -118,6 +118,8 @@ class TorchReducer:
 
     def mark(self, slots: Sequence[int], in_order: bool = False) -> None:
         """A parameter without a gradient counts as zero, and is left with the average."""
+        if not slots:
+            return
         with phase("mark_parameters"), self._ready_for_marking(slots):
             for group in [[slot] for slot in slots] if in_order else [slots]:
                 self._run_markers(group)
@@ -192,9 +194,8 @@ class TorchReducer:
         return hooks_muted([self._parameters[slot] for slot in slots], map(self.accumulator, slots))
 
     def _run_markers(self, slots: Sequence[int]) -> None:
-        if slots:
-            markers = [self._markers[slot] for slot in slots]
-            unwatched_backward(markers, [marker.detach() for marker in markers], retain_graph=True)
+        markers = [self._markers[slot] for slot in slots]
+        unwatched_backward(markers, [marker.detach() for marker in markers], retain_graph=True)
 
     def _try_to_mark(self, slot: int) -> bool:
         try:
