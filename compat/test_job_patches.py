@@ -185,7 +185,7 @@ def test_stop_together(results):
 
     assert waits_in_vain(Stops, skip="stop_together")
     notes = run(Stops)
-    assert [len(each["steps"]) for each in notes] == [2, 2]
+    assert [len(each["steps"]) for each in notes] == [3, 3]  # the others read the request a step later
     assert_as_replay(Stops, notes)
     results["stop_together"] = "repairs"
 

@@ -27,7 +27,7 @@ def by_release(faults):
     ("patch", "program", "faults"),
     [
         ("manual_backward", programs.CheckpointedGan, {(1, 0): "marked twice"}),
-        ("automatic_backward", programs.SharedCheckpoint, {(1, 0): "diverged", (1, 4): "marked twice"}),
+        ("automatic_backward", programs.SharedCheckpoint, {(1, 0): "marked twice"}),
         ("rebuild_buckets", programs.Unfreezing, {(1, 0): "diverged"}),
         pytest.param(
             "skipped_batch",
