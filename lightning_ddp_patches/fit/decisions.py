@@ -42,8 +42,7 @@ class Decisions:
                 own = [name for name in _HOOKS if not is_lightnings(getattr(callback, name, None), fit.package)]
                 for name in (deciders[kind], *own):
                     fit.wraps.wrap_method(callback, name, self._callback_of(callback))
-        if fit.schedulers():
-            fit.wrap(seams.update_rates, self._update_rates)
+        fit.wrap(seams.update_rates, self._update_rates)
         plateaus = [each["scheduler"] for each in fit.schedulers() if isinstance(each["scheduler"], ReduceLROnPlateau)]
         for plateau in {
             ReduceLROnPlateau,
