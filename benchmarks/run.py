@@ -20,7 +20,7 @@ from turns import take_turns
 from workloads import WORKS, Gan, Tiny, Transformer
 
 from lightning_ddp_patches.diagnostics.guard import next_check
-from lightning_ddp_patches.reducer.checksum import checksum
+from lightning_ddp_patches.tensors.checksum import checksum
 
 
 def spread(ratios):

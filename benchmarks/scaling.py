@@ -16,14 +16,14 @@ import marshal
 import torch
 import torch.distributed as dist
 from harness.ranks import launch
+from lightning_ddp_patches.ranks.bits import both_ways, mask_of, members_of
+from lightning_ddp_patches.ranks.channel import Channel, children_of, parent_of
+from lightning_ddp_patches.ranks.standings import Operation
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp
-from lightning_ddp_patches.control.bits import both_ways, mask_of, members_of
-from lightning_ddp_patches.control.channel import Channel, children_of, parent_of
-from lightning_ddp_patches.control.coordinator import Coordinator
-from lightning_ddp_patches.control.standings import Operation
-from lightning_ddp_patches.reducer.votes import EndVote
+from lightning_ddp_patches.gradients.engines.full.votes import EndVote
+from lightning_ddp_patches.ranks.coordinator import Coordinator
 
 BLOCKS, STEPS = 8, 8
 

@@ -21,7 +21,7 @@ def patch_ddp(ddp: "_Wrapper") -> "_Wrapper":
     Call it on every rank. Returns `ddp`. Raises TypeError for anything but such a wrapper, and
     RuntimeError for one that depends on torch's own reducer.
     """
-    from .reducer import plain
+    from .gradients import plain
 
     plain.patch(ddp, __version__)
     return ddp

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 
 from . import __version__
+from .catalogue import PATCHES
 from .diagnostics.desync import DesyncDetector
 from .diagnostics.guard import checks_of
 from .diagnostics.unused import UnusedParameters
 from .diagnostics.verdict import Verdict
-from .fit.fit import Fit, identity, running_fits
+from .fit.fit import Fit, hook_call, identity, is_ordinary_ddp, running_fits
 from .fit.listener import FitListener
-from .fit.meeting import Meeting
-from .fit.observers import BackwardObserver, EpochObserver, ManualStepObserver, StepTracker, hear_hook
-from .fit.reducer_setup import ReducerSetup
-from .fit.seams import TESTED_LIGHTNING, TESTED_TORCH, Seams, fit_targets, world_size_of
-from .patches import PATCHES
-from .patches.gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, PatchState
+from .fit.meeting import Meeting, SetupRollCall
+from .fit.observers import MOMENT_OF_HOOK, BackwardObserver, EpochObserver, ManualStepObserver, StepTracker
+from .gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, PatchState
+from .gradients.engine_setup import EngineSetup
+from .gradients.engines.construction import watching_wrappers
 from .patching.messages import complain, warn
-from .patching.settings import read_settings
+from .patching.settings import FULL_ENGINE, read_settings
 from .patching.wrapping import Wraps
-from .reducer.construction import watching_wrappers
-from .torch_versions import torch_in
+from .releases.lightning import TESTED_LIGHTNING, TESTED_TORCH, Internals, fit_targets, world_size_of
+from .releases.pytorch import torch_in
 
 
 class Installation:
@@ -37,21 +37,26 @@ class Installation:
         self._applied = [patch for patch in PATCHES if self.states[patch.name].state == APPLIED]
         self._wraps = Wraps()
         self._watches_fits = False
+        self._names = [patch.name for patch in self._applied]
+        self._settings_in_words = repr(
+            (__version__, self.settings.mode, self._names, FULL_ENGINE in self.settings.enabled)
+        )
+        self._setup = SetupRollCall(self._settings_in_words)
 
     def apply(self) -> None:
         mode, gate = self.settings.mode, self.gate
         if mode == "off":
             return
-        flaw = gate.flaw(fit_targets(gate.seams)) if gate.seams else gate.unsupported
+        flaw = gate.flaw(fit_targets(gate.internals)) if gate.internals else gate.unsupported
         if flaw and mode == "audit":
             complain(f"cannot audit {gate.package} {gate.version}: {flaw}.", fatal=True)
         self._report()
         for patch in self._applied:
-            assert gate.seams, "a patch applies only to a release that has seams"
-            patch.install(gate.package, gate.seams, self._wraps)
+            assert gate.internals, "a patch applies only to a release that has internals"
+            patch.install(gate.package, gate.internals, self._wraps)
         all_refused = not self._applied and any(each.state == UNABLE for each in self.states.values())
-        if gate.seams and not flaw and not all_refused:
-            self._watch_fits(gate.seams)
+        if gate.internals and not flaw and not all_refused:
+            self._watch_fits(gate.internals)
 
     def undo(self) -> None:
         self._wraps.undo()
@@ -76,30 +81,48 @@ class Installation:
                 "Every target has the shape that we know, so the patches are applied."
             )
 
-    def _watch_fits(self, seams: Seams) -> None:
+    def _watch_fits(self, internals: Internals) -> None:
         package = self.gate.package
-        for run in seams.runs:
+        for run in internals.runs:
             self._wraps.wrap(run.owner(package), run.name, partial(self._run, True))
-        for run in seams.loop.evaluations:
+        for run in internals.loop.evaluations:
             if not run.flaw(package):
                 self._wraps.wrap(run.owner(package), run.name, partial(self._run, False))
-        if seams.stage and not seams.stage.flaw(package):
-            self._wraps.wrap(seams.stage.owner(package), seams.stage.name, self._run_stage)
-        self._wraps.wrap_everywhere(seams.hooks.owner(package), seams.hooks.name, hear_hook, package)
+        if internals.stage and not internals.stage.flaw(package):
+            self._wraps.wrap(internals.stage.owner(package), internals.stage.name, self._run_stage)
+        self._wraps.wrap_everywhere(internals.hooks.owner(package), internals.hooks.name, self._hook, package)
         watching_wrappers.hold()
         self._watches_fits = True
+
+    def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Around the function with which Lightning calls the callbacks."""
+        trainer, name, arguments = hook_call(instance, args)
+        if name in MOMENT_OF_HOOK:
+            fit = running_fits.get(identity(trainer))
+            if fit:
+                MOMENT_OF_HOOK[name](fit, arguments)
+        elif name == "setup" and self._may_tune(trainer):
+            self._setup.before_barrier(trainer)
+        elif name == "on_fit_start":
+            self._setup.after_barrier(trainer)
+        return wrapped(*args, **kwargs)
+
+    def _may_tune(self, trainer: Any) -> bool:
+        internals = self.gate.internals
+        if not (internals and internals.tunes_in_hooks and trainer.state.fn == "fit"):
+            return False
+        return is_ordinary_ddp(trainer, self.gate.package, internals)
 
     def _run_stage(self, wrapped: Any, trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._run(bool(trainer and trainer.training), wrapped, trainer, args, kwargs)
 
     def _run(self, trains: bool, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trainer = instance if isinstance(instance, self.lightning.Trainer) else getattr(instance, "trainer", None)
-        if trainer is None or identity(trainer) in running_fits or self.gate.seams is None:
+        if trainer is None or identity(trainer) in running_fits or self.gate.internals is None:
             return wrapped(*args, **kwargs)
         if not trains and (world_size_of(trainer) <= 1 or not torch.distributed.is_initialized()):
             return wrapped(*args, **kwargs)
-        names = [patch.name for patch in self._applied]
-        fit = Fit(trainer, self.gate.package, self.gate.seams, self.settings, names, trains)
+        fit = Fit(trainer, self.gate.package, self.gate.internals, self.settings, self._names, trains)
         verdict = Verdict(fit, self.settings.report)
         is_alone = fit.wrapper is None and world_size_of(trainer) <= 1
         if is_alone and fit.mode != "audit":
@@ -107,22 +130,25 @@ class Installation:
         with fit, verdict:
             reason = "it runs on one device" if is_alone else fit.why_foreign()
             if not reason:
-                settings = repr((__version__, fit.mode, names, fit.wants_full_engine))
-                Meeting(fit, settings, lambda: self._listeners(fit, verdict)).call()
+                at_setup = self._setup.attendances.get(trainer)
+                Meeting(fit, self._settings_in_words, at_setup, lambda: self._listeners(fit, verdict)).call()
             elif fit.mode == "audit":
                 verdict.not_checked["all"] = f"anything, because {reason}"
             elif trains:
                 fit.log(f"gradients are left to stock Lightning: {reason}")
-            return wrapped(*args, **kwargs)
+            result = wrapped(*args, **kwargs)
+            fit.tell.on_fit_end()
+            return result
 
     def _listeners(self, fit: Fit, verdict: Verdict) -> list[FitListener]:
         """In the order in which they hear each moment."""
         if not fit.trains:
-            return [*(patch(fit) for patch in self._applied if patch.also_evaluates), *checks_of(fit, verdict)]
+            patches = [patch(fit) for patch in self._applied if patch.also_evaluates]
+            return [StepTracker(fit), *patches, *checks_of(fit, verdict)]
         return [
             StepTracker(fit),  # first, so that any vote knows the step
             *(patch(fit) for patch in self._applied),
-            ReducerSetup(fit),
+            EngineSetup(fit),
             EpochObserver(fit),
             BackwardObserver(fit),
             ManualStepObserver(fit),

@@ -17,10 +17,10 @@ from harness.releases import LIGHTNING, strategy_class
 
 import lightning_ddp_patches
 from lightning_ddp_patches.diagnostics.status import render
-from lightning_ddp_patches.fit.seams import seams_of
 from lightning_ddp_patches.patching.versions import release_of
+from lightning_ddp_patches.releases.lightning import internals_of
 
-SEAMS = seams_of(release_of(pl.__version__))
+SEAMS = internals_of(release_of(pl.__version__))
 ALWAYS = ["manual_backward", "automatic_backward", "rebuild_buckets", "skipped_batch"]
 PRINT_STATE = "print(lightning_ddp_patches.status()['lightning'][0]['patches']['manual_backward']['state'])"
 

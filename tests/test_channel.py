@@ -16,8 +16,8 @@ from harness.releases import TORCH
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp, undo
-from lightning_ddp_patches.control import connecting
-from lightning_ddp_patches.control.standings import Operation
+from lightning_ddp_patches.ranks import connecting
+from lightning_ddp_patches.ranks.standings import Operation
 
 
 class Samples(torch.utils.data.Dataset):
@@ -195,6 +195,6 @@ def test_what_only_one_rank_finds_odd_leaves_all_stock():
 
 
 def test_a_tree_of_several_levels(monkeypatch):
-    monkeypatch.setattr("lightning_ddp_patches.control.channel.FAN_OUT", 2)
+    monkeypatch.setattr("lightning_ddp_patches.ranks.channel.FAN_OUT", 2)
     for program in (programs.LayerDrop, programs.NoneOnOneRank, programs.BareBackward):
         assert_right(type("OnFive", (program,), {"ranks": 5}))

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp
-from lightning_ddp_patches.reducer.streams import GradientStreams
+from lightning_ddp_patches.gradients.engines.full.streams import GradientStreams
 
 # Asking torch would start CUDA, and then no rank could be forked.
 HAS_GPU = bool(torch.version.cuda and shutil.which("nvidia-smi"))

@@ -7,19 +7,19 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from lightning_ddp_patches.ranks.addresses import Host, dialling_address, listening_address
+from lightning_ddp_patches.ranks.bits import both_ways, is_unanimous, mask_of, members_of
+from lightning_ddp_patches.ranks.channel import FAN_OUT, children_of, parent_of
+from lightning_ddp_patches.ranks.standings import Operation, Outcome, Standing, looks_deadlocked, outcome
 
-from lightning_ddp_patches.control.addresses import Host, dialling_address, listening_address
-from lightning_ddp_patches.control.bits import both_ways, is_unanimous, mask_of, members_of
-from lightning_ddp_patches.control.channel import FAN_OUT, children_of, parent_of
-from lightning_ddp_patches.control.standings import Operation, Outcome, Standing, looks_deadlocked, outcome
 from lightning_ddp_patches.fit.listener import FitListener
-from lightning_ddp_patches.reducer.backward_pass import BackwardPass
-from lightning_ddp_patches.reducer.engine import Claim
-from lightning_ddp_patches.reducer.graph import Graph
-from lightning_ddp_patches.reducer.parameter_index import Reach
-from lightning_ddp_patches.reducer.prediction import GradientPredictor, Plan, PlanHistory
-from lightning_ddp_patches.reducer.streams import GradientStreams
-from lightning_ddp_patches.reducer.votes import StartVote
+from lightning_ddp_patches.gradients.engines.engine import SyncRule
+from lightning_ddp_patches.gradients.engines.full.backward_pass import BackwardPass
+from lightning_ddp_patches.gradients.engines.full.prediction import GradientPredictor, Plan, PlanHistory
+from lightning_ddp_patches.gradients.engines.full.streams import GradientStreams
+from lightning_ddp_patches.gradients.engines.full.votes import StartVote
+from lightning_ddp_patches.gradients.engines.graph import Graph
+from lightning_ddp_patches.gradients.engines.parameter_index import Reach
 
 
 def merged(values):
@@ -157,7 +157,9 @@ def test_a_bucket_leaves_with_the_gradient_that_fills_it_and_those_before_it(see
     def send(bucket, is_last):
         left_at.append(len(backward.arrivals))
 
-    backward = BackwardPass(Graph(), Claim.ALWAYS, False, SimpleNamespace(buckets=buckets, bucket_of=bucket_of), send)
+    backward = BackwardPass(
+        Graph(), SyncRule.ALWAYS, False, SimpleNamespace(buckets=buckets, bucket_of=bucket_of), send
+    )
     backward.follow(Plan(range(3), expected, ""))
     backward.on_last_gradient = lambda: last_at.append(len(backward.arrivals))
     for slot in [*expected, surprise]:

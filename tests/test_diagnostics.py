@@ -14,7 +14,7 @@ from harness.ranks import attempt, launch
 from harness.releases import TORCH, quiet
 
 from lightning_ddp_patches import ParameterReport
-from lightning_ddp_patches.reducer.checksum import checksum, fold
+from lightning_ddp_patches.tensors.checksum import checksum, fold
 
 
 def drifts_at(step, steps=5):

@@ -29,7 +29,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp
-from lightning_ddp_patches.reducer.engine import Evidence
+from lightning_ddp_patches.gradients.engines.engine import Evidence
 
 
 def variant(program, **ddp):

@@ -12,8 +12,8 @@ from harness.ranks import launch
 from harness.releases import LIGHTNING, TORCH, strategy_class
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_patches.fit.seams import seams_of
 from lightning_ddp_patches.patching.versions import release_of
+from lightning_ddp_patches.releases.lightning import internals_of
 
 
 def logged(function):
@@ -96,7 +96,7 @@ def test_join_with_uneven_batches():
 
 def test_a_loop_that_we_do_not_hear_is_reported():
     def unheard():
-        hooks = seams_of(release_of(pl.__version__)).hooks
+        hooks = internals_of(release_of(pl.__version__)).hooks
         owner = hooks.owner("pytorch_lightning")
         setattr(owner, hooks.name, vars(owner)[hooks.name].__wrapped__)
         return weights(fit(programs.Healthy))

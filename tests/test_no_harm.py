@@ -16,7 +16,7 @@ from harness.ranks import launch
 from harness.releases import LIGHTNING, quiet, rank_trainer
 
 from lightning_ddp_patches import ParameterReport
-from lightning_ddp_patches.reducer.buckets import Bucket
+from lightning_ddp_patches.gradients.engines.full.buckets import Bucket
 
 
 class Model(pl.LightningModule):

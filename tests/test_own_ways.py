@@ -92,7 +92,7 @@ def test_streams_may_end_their_epochs_apart():
 @pytest.mark.parametrize("is_hidden", [False, True])
 def test_a_probe_that_rank_zero_trains_asks_the_others_only_once(is_hidden, monkeypatch):
     """Hidden from DDP by being frozen at the wrap, it may even go through `manual_backward`."""
-    from lightning_ddp_patches.control.coordinator import Coordinator
+    from lightning_ddp_patches.ranks.coordinator import Coordinator
 
     questions, ask = [], Coordinator.ask
     monkeypatch.setattr(

@@ -7,7 +7,7 @@ import torch
 from harness.jobs import Job, Stream, checkpoints, orders, rank, run
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from lightning_ddp_patches.torch_versions import collectives_issued
+from lightning_ddp_patches.releases.pytorch import collectives_issued
 
 
 class Counted(Job):

@@ -1,19 +1,20 @@
-"""Ranks that seem out of step. A sound job can look so, so these are warnings. The proof is left to the votes."""
+"""Ranks that seem out of step. A sound job can look so, so these are warnings. The proof is left to the board."""
 
 from __future__ import annotations
 
-from ..control.bits import is_unanimous, members_of
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
+from ..gradients.engines.engine import Averaged
 from ..patching.messages import ranks_in_words, warn
-from ..reducer.engine import Averaged
+from ..ranks.collectives import Alike
+from ..ranks.masks import members_of
 
 
 class DesyncDetector(FitListener):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._lengths: dict[int, int] = {}  # of this epoch: masks of ranks, by their number of batches
-        self._lengths_as_voted = 0
+        self._lengths_as_heard: Alike | None = None
         self._is_done_with_lengths = False
         self._compares_steps = True
         self._has_accumulated = False
@@ -28,15 +29,13 @@ class DesyncDetector(FitListener):
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
-        coordinator, vote = self._fit.coordinator, averaged.vote
         # Ranks that part within an epoch have different lengths on purpose.
-        self._is_done_with_lengths |= not vote.same_step
-        if vote.epoch_lengths != self._lengths_as_voted:
-            self._lengths_as_voted = vote.epoch_lengths
-            self._lengths = (
-                {} if is_unanimous(vote.epoch_lengths) else coordinator.group_ranks(coordinator.epoch_length)
-            )
-        if self._compares_steps and not vote.same_step and not averaged.same_gradients:
+        self._is_done_with_lengths |= not averaged.same_step
+        if averaged.epoch_length != self._lengths_as_heard:
+            coordinator, self._lengths_as_heard = self._fit.coordinator, averaged.epoch_length
+            are_alike = averaged.epoch_length.is_unanimous
+            self._lengths = {} if are_alike else coordinator.group_ranks(coordinator.epoch_length)
+        if self._compares_steps and not averaged.same_step and not averaged.same_gradients:
             self._compares_steps = False
             self._report_steps()
 

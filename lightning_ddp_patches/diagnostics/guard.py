@@ -1,35 +1,44 @@
-"""The guard: decides when the ranks are compared. That is now and then, or in an audit after every step."""
+"""The guard: decides when the ranks are compared. That is now and then, or in an audit after every step.
+
+A rank takes its facts at the start of the next batch, when the user's hooks have had their say. They are compared just
+before the next synchronising backward, where the ranks wait for each other anyway.
+"""
 
 from __future__ import annotations
 
-import time
-from typing import Any, Sequence
+from typing import Any, Dict, Hashable, List, NamedTuple, Sequence
 
-from ..control.bits import is_unanimous
-from ..control.coordinator import merge_masks
-from ..control.standings import Operation
 from ..fit.fit import Fit, lineage
 from ..fit.listener import FitListener, override
-from ..reducer.comm_hooks import hook_label
+from ..gradients.engines.comm_hooks import hook_label
+from ..ranks.collectives import Held
+from ..ranks.positions import Topic
 from .checks.batches import SameBatches
 from .checks.buffers import BuffersDiffer
-from .checks.check import Check, Comparison
+from .checks.check import Check, Comparison, Holders
 from .checks.monitors import MonitorDiffers
 from .checks.order import SameOrder
 from .checks.padding import PaddedEvaluation
 from .checks.random_numbers import SameRandomNumbers
 from .checks.rates import RatesDiffer
 from .checks.weights import WeightsDiffer
-from .verdict import Finding, Verdict
+from .verdict import Verdict
 
 _FIRST_STEPS = 3
 _GROWTH = 4
 _LONGEST_INTERVAL = 5000
-# The weights are compared between epochs only while all looks together stay within this much of the run.
-_SHARE_OF_RUN, _FREE_SECONDS = 0.003, 0.05
-_BETWEEN_EPOCHS = 1 << 32  # tells that question from one after a step
+_STEPS_BETWEEN_EPOCHS = 150  # an epoch's end compares the weights only if it is so long since they last were
+_SECONDS_FOR_LAST_FACTS = 3.0  # then rank 0 says that it has not checked the end, which changes no result
 # Methods under which ranks hold different weights between steps, on purpose.
 _DIFFER_BY_DESIGN = ("localsgd", "hook_with_zero")
+
+_Facts = Dict[str, List[Hashable]]  # by a comparison's code
+
+
+class _Snapshot(NamedTuple):
+    facts: _Facts
+    step: int
+    when: str
 
 
 def next_check(step: int) -> int:
@@ -42,7 +51,7 @@ def checks_of(fit: Fit, verdict: Verdict) -> Sequence[FitListener]:
         return [PaddedEvaluation(fit, verdict)] if is_audit else []
     guard = Guard(fit, verdict)
     others: list[Check] = [each(fit, verdict) for each in (SameOrder, MonitorDiffers, PaddedEvaluation) if is_audit]
-    return [*others, *guard.comparisons, guard]
+    return [*others, guard, *guard.comparisons]
 
 
 class Guard(FitListener):
@@ -58,11 +67,10 @@ class Guard(FitListener):
         ]
         self._is_on = True
         self._steps, self._due = 0, 1
-        self._suspected: dict[Comparison, Finding] = {}  # at the last batch's end
-        self._suspected_when = ""
+        self._due_when: str | None = None  # the last step has made a comparison due
+        self._snapshot: _Snapshot | None = None
+        self._weights_compared_at = 0
         self._epoch_has_ended = False
-        self._began, self._spent, self._longest_look = time.monotonic(), 0.0, 0.0
-        self._can_afford_more = True  # agreed between the ranks
         self._stepped = False  # in this batch
         self._synchronised = False  # since the last manual optimizer step
         self._last_backward_was_local = False
@@ -72,10 +80,18 @@ class Guard(FitListener):
         self._last_backward_was_local = is_local
         self._synchronised |= not is_local
         self._stepped |= not is_local and self._fit.is_automatic
+        if self._snapshot and not is_local:
+            self._compare()
 
     @override
     def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
-        self.on_backward_start(is_local)
+        self._last_backward_was_local = is_local
+        self._synchronised |= not is_local
+
+    @override
+    def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:
+        if self._snapshot and not (closure_to_come or self._last_backward_was_local):
+            self._compare()
 
     @override
     def on_optimizer_stepped(self, optimizer: Any) -> None:
@@ -90,11 +106,7 @@ class Guard(FitListener):
         self._verdict.steps = self._steps = self._steps + stepped
         if stepped and self._steps >= self._due:
             self._due = self._steps + 1 if self._fit.mode == "audit" else next_check(self._steps)
-            self._suspected_when = self._when("after")
-            found = self._look(self.comparisons, self._suspected_when, self._steps) or {}
-            # The user's own hooks come after ours, and may bring the ranks together again.
-            self._suspected = {each: finding for each, finding in found.items() if each.may_be_put_right}
-            self._report({each: finding for each, finding in found.items() if not each.may_be_put_right})
+            self._due_when = self._when("after")
 
     @override
     def on_epoch_start(self) -> None:
@@ -102,69 +114,74 @@ class Guard(FitListener):
 
     @override
     def on_batch_start(self, index: int) -> None:
-        if self._suspected:
-            self._look_again(self._suspected, self._suspected_when, self._steps)
-        if self._epoch_has_ended:  # here its schedulers have stepped, and the ranks are about to meet anyway
-            self._epoch_has_ended = False
+        if self._due_when:
+            self._take_snapshot(self._due_when, with_weights=True)
+        elif self._epoch_has_ended and not self._snapshot:  # here its schedulers have stepped
             when = self._when(f"at the end of epoch {self._fit.trainer.current_epoch - 1}, after")
-            for is_cheap in (True, False):
-                chosen = [each for each in self.comparisons if each.is_cheap == is_cheap]
-                found = self._look(chosen, when, _BETWEEN_EPOCHS + self._steps)
-                self._report(found or {})
-                if found is None or not self._can_afford_more:
-                    break
+            is_early = self._fit.trainer.current_epoch <= _FIRST_STEPS
+            self._take_snapshot(when, is_early or self._steps - self._weights_compared_at >= _STEPS_BETWEEN_EPOCHS)
+        self._due_when, self._epoch_has_ended = None, False
 
     @override
     def on_train_end(self) -> None:
-        if self._fit.has_ended_together and (self._steps or not self._last_backward_was_local):
-            when = self._suspected_when if self._suspected else self._when("at the end of training, after")
-            self._look_again(self.comparisons, when, 0)
+        self._snapshot = None
+        if self._steps or not self._last_backward_was_local:
+            self._take_snapshot(self._due_when or self._when("at the end of training, after"), with_weights=True)
+        self._fit.coordinator.post_last_words(self._snapshot and self._snapshot.facts)
+
+    @override
+    def on_fit_end(self) -> None:
+        """Stock does not meet here, so the other ranks have left their facts for rank 0."""
+        fit = self._fit
+        if self._snapshot and fit.coordinator.progress.has_ended and fit.coordinator.rank == 0:
+            of_ranks = fit.coordinator.last_words(_SECONDS_FOR_LAST_FACTS if fit.mode == "on" else float("inf"))
+            if of_ranks and all(each is not None for each in of_ranks):
+                held = [Held(facts, 1 << rank) for rank, facts in enumerate(of_ranks)]
+                self._judge(held, self._snapshot.when, all_know=False)
+            else:
+                self._verdict.not_checked["the end"] = "the last step, because some rank did not report on it"
 
     def _when(self, lead: str) -> str:
         return f"{lead} step {self._steps} of this fit (global_step {self._fit.trainer.global_step})"
-
-    def _look_again(self, chosen: Any, when: str, subject: int) -> None:
-        found, suspected, self._suspected = self._look(list(chosen), when, subject), self._suspected, {}
-        self._report(suspected if found is None else found, all_know=found is not None)
-
-    def _report(self, found: dict[Comparison, Finding], all_know: bool = True) -> None:
-        for finding in found.values():
-            is_fatal = finding.code == WeightsDiffer.code and self._fit.mode != "on"
-            self._verdict.add(finding, is_fatal, all_know)
 
     def _stand_down(self, why: str) -> None:
         self._is_on = False
         self._verdict.checked.pop(WeightsDiffer.code, None)
         self._verdict.not_checked[WeightsDiffer.code] = f"the weights, because {why}"
 
-    def _look(self, chosen: list[Comparison], when: str, subject: int) -> dict[Comparison, Finding] | None:
-        """None if some rank did not come."""
-        fit, coordinator = self._fit, self._fit.coordinator
-        if not self._is_on or fit.wrapper is None or coordinator.size == 1:
-            return {}
+    def _take_snapshot(self, when: str, with_weights: bool) -> None:
+        fit = self._fit
+        if not self._is_on or fit.wrapper is None or fit.coordinator.size == 1:
+            return
         methods = " ".join([hook_label(fit.wrapper), *map(lineage, fit.optimizers())]).lower()
         if any(mark in methods for mark in _DIFFER_BY_DESIGN):
             self._stand_down("this method lets them differ between steps")
-            return {}
-        began = time.monotonic()
-        signals = [
-            each.signal() if each in chosen and each.code not in self._verdict.findings else 0
-            for each in self.comparisons
-        ]
-        took = time.monotonic() - began
-        self._spent, self._longest_look = self._spent + took, max(self._longest_look, took)
-        is_over_budget = self._spent + self._longest_look > max(_FREE_SECONDS, _SHARE_OF_RUN * (began - self._began))
-        result = coordinator.ask(
-            Operation.CHECK, is_over_budget, *signals, subject=subject, patience=fit.patience
-        ).result
-        if not result:
-            return None
-        self._can_afford_more = fit.mode == "audit" or not result.words[0]
-        found = {}
-        for each, word in zip(self.comparisons, result.words[1:]):
-            if not is_unanimous(word):
-                holders = coordinator.exchange(dict.fromkeys(each.facts(), 1 << coordinator.rank), merge_masks)
-                found[each] = each.judge(holders, when)
-            if each in chosen:
-                each.was_compared()
-        return {each: finding for each, finding in found.items() if finding}
+            return
+        if with_weights:
+            self._weights_compared_at = self._steps
+        chosen = [each for each in self.comparisons if with_weights or each.is_cheap]
+        facts = {each.code: list(each.facts()) for each in chosen if each.code not in self._verdict.findings}
+        self._snapshot = _Snapshot(facts, self._steps, when)
+
+    def _compare(self) -> None:
+        coordinator, snapshot, self._snapshot = self._fit.coordinator, self._snapshot, None
+        if (
+            not (snapshot and self._is_on)
+            or not coordinator.ask(Topic.CHECK, (snapshot.step, *snapshot.facts)).all_came
+        ):
+            return
+        # One at a time, so that the weights' facts travel once, and not with each rank's own batches.
+        held = [each for code, facts in snapshot.facts.items() for each in coordinator.gather({code: facts})]
+        self._judge(held, snapshot.when, all_know=True)
+
+    def _judge(self, held: list[Held[_Facts]], when: str, all_know: bool) -> None:
+        for comparison in self.comparisons:
+            given = [each for each in held if comparison.code in each.value]
+            holders: Holders = {}
+            for each in given:
+                for fact in each.value[comparison.code]:
+                    holders[fact] = holders.get(fact, 0) | each.ranks
+            finding = comparison.judge(holders, when) if given else None
+            if finding:
+                is_fatal = finding.code == WeightsDiffer.code and self._fit.mode != "on"
+                self._verdict.add(finding, is_fatal, all_know)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
-from ..control.bits import members_of
-from ..control.standings import Operation
 from ..fit.fit import identity, running_fits, unwrap_optimizer
 from ..fit.listener import FitListener, override
-from ..reducer.checksum import checksum
-from ..reducer.engine import Averaged
-from ..reducer.parameters import accumulator_of, can_have_gradient, parameters_of
-
-_SECONDS_FOR_OTHER_CALLBACKS = 30.0
-_SUBJECT = 1 << 40  # tells this question from the guard's, whose subject is a step
+from ..gradients.engines.engine import Averaged
+from ..ranks.masks import members_of
+from ..ranks.positions import Topic
+from ..tensors.checksum import checksum
+from ..tensors.parameters import accumulator_of, can_have_gradient, parameters_of
 
 
 class ParameterCounts(FitListener):
@@ -55,8 +52,8 @@ class ParameterCounts(FitListener):
         everyone = None
         if self._fit and not self._fit.is_interrupted:
             coordinator = self._fit.coordinator
-            if coordinator.ask(Operation.CHECK, subject=_SUBJECT, patience=_SECONDS_FOR_OTHER_CALLBACKS).result:
-                everyone = coordinator.exchange(mine, _merge)
+            if coordinator.ask(Topic.CHECK, "the parameter report").all_came:
+                everyone = reduce(_merge, (each.value for each in coordinator.gather(mine)))
         owners: dict[int, list[str]] = {}
         for number, optimizer in enumerate(map(unwrap_optimizer, self._trainer.optimizers)):
             for parameter in parameters_of(optimizer):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..control.bits import mask_of, members_of
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
+from ..gradients.engines.engine import Engine
 from ..patching.messages import first_few, warn
-from ..reducer.engine import Engine
-from ..torch_versions import is_static
+from ..ranks.masks import mask_of, members_of
+from ..releases.pytorch import is_static
 from .parameter_counts import ParameterCounts
 
 _STEPS = 300

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from .. import __version__
 from ..fit.fit import Fit
-from ..fit.seams import world_size_of
 from ..patching.messages import PREFIX, warn
 from ..patching.settings import JOB_VARIABLE, REPORT_VARIABLE
+from ..releases.lightning import world_size_of
 
 
 class Finding(NamedTuple):

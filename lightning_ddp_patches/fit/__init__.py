@@ -1,1 +1,1 @@
-"""One run of Lightning's training loop, which patches and diagnostics attach to."""
+"""A run's life cycle, and the moments that patches and checks hear."""

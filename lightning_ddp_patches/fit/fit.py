@@ -7,19 +7,21 @@ import os
 import sys
 import threading
 from operator import attrgetter
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..control.coordinator import Coordinator
 from ..patching.messages import PREFIX
 from ..patching.settings import FULL_ENGINE, Settings
 from ..patching.targets import Method, Target
 from ..patching.wrapping import Wrapper, Wraps
-from ..reducer.autograd_hook import Driver
+from ..ranks.coordinator import Coordinator
+from ..releases.lightning import Internals, module_of, world_size_of
 from .listener import FitListener, all_of
-from .seams import Seams, module_of, world_size_of
+
+if TYPE_CHECKING:
+    from ..gradients.engines.autograd_hook import Driver
 
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
@@ -57,26 +59,23 @@ class Fit:
     coordinator: Coordinator  # from `on_fit_start` on
 
     def __init__(
-        self, trainer: Any, package: str, seams: Seams, settings: Settings, patches: list[str], trains: bool
+        self, trainer: Any, package: str, internals: Internals, settings: Settings, patches: list[str], trains: bool
     ) -> None:
         self.trains, mode = trains, settings.mode
         self.wants_full_engine = FULL_ENGINE in settings.enabled
         self.has_met: bool | None = None  # None until the ranks have tried to
         self._home = (os.getpid(), threading.get_ident())
-        self.trainer, self.package, self.seams, self.mode, self.patches = trainer, package, seams, mode, patches
+        self.trainer, self.package, self.internals, self.mode, self.patches = trainer, package, internals, mode, patches
         # Lightning finds these anew each time, which is too slow for every step.
-        self.module, self._has_automatic = module_of(trainer), self.find(seams.automatic)
+        self.module, self._has_automatic = module_of(trainer), self.find(internals.automatic)
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
         self._done: set[Callable[..., None]] = set()
         self.driver: Driver | None = None  # while an engine is installed
-        self.has_ended_together = False
-        self.is_evaluating = False  # in a validation inside a fit that trains
+        self.is_evaluating = False
         # Ranks may be at different batches on purpose, as when each accumulates to a budget of its own. Their
         # epochs then end apart, and a question that is put there would only cost time.
         self.in_lockstep = True
-        # The seconds that a rank waits for slower ones where stock would not, before it lets a question go.
-        self.patience = 3.0 if mode == "on" else 30.0
         self.cleanup = contextlib.ExitStack()
         self.wraps = Wraps()
         self._ambient_exception = sys.exc_info()[0]  # `fit` may itself run in an `except` block
@@ -148,39 +147,43 @@ class Fit:
     @property
     def is_interrupted(self) -> bool:
         """Early releases call `on_train_end` on a rank that is leaving by an exception, too."""
-        return bool(self.trainer.interrupted) or sys.exc_info()[0] is not self._ambient_exception
+        return bool(self.trainer.interrupted) or self.has_raised
+
+    @property
+    def has_raised(self) -> bool:
+        return sys.exc_info()[0] is not self._ambient_exception
 
     def optimizers(self) -> list[Any]:
         return [unwrap_optimizer(optimizer) for optimizer in self.trainer.optimizers]
 
     def schedulers(self) -> list[dict[str, Any]]:
         """Lightning's record of each."""
-        return [each if isinstance(each, dict) else vars(each) for each in self.find(self.seams.log.schedulers)]
+        return [each if isinstance(each, dict) else vars(each) for each in self.find(self.internals.log.schedulers)]
 
     def why_foreign(self) -> str | None:
         """Why this fit is none of our business, if it is not."""
-        strategy = self.find(self.seams.strategy)
+        strategy = self.find(self.internals.strategy)
         if self.wrapper is None and (self.trains or "DDP" not in lineage(strategy)):
             return f"{type(strategy).__name__} does not use torch's DistributedDataParallel"
-        return _foreign_part(self.trainer, self.package, self.seams)
+        return _foreign_part(self.trainer, self.package, self.internals)
 
 
-def _foreign_part(trainer: Any, package: str, seams: Seams) -> str | None:
-    strategy = attrgetter(seams.strategy)(trainer)
-    for part in (strategy, getattr(strategy, "ddp_plugin", None), attrgetter(seams.precision)(trainer)):
+def _foreign_part(trainer: Any, package: str, internals: Internals) -> str | None:
+    strategy = attrgetter(internals.strategy)(trainer)
+    for part in (strategy, getattr(strategy, "ddp_plugin", None), attrgetter(internals.precision)(trainer)):
         if any(mark in lineage(part, package) for mark in _FOREIGN):
             return f"{type(part).__name__} handles gradients in its own way"
     return None
 
 
-def is_ordinary_ddp(trainer: Any, package: str, seams: Seams) -> bool:
+def is_ordinary_ddp(trainer: Any, package: str, internals: Internals) -> bool:
     """For what happens before a fit has begun, as when `configure_optimizers` asks for the number of batches."""
     if not dist.is_initialized() or world_size_of(trainer) <= 1:
         return False
     fit = running_fits.get(identity(trainer))
     if fit and fit.has_met is not None:
         return fit.can_talk
-    return "DDP" in lineage(attrgetter(seams.strategy)(trainer)) and not _foreign_part(trainer, package, seams)
+    return "DDP" in lineage(attrgetter(internals.strategy)(trainer)) and not _foreign_part(trainer, package, internals)
 
 
 def talking_coordinator() -> Coordinator | None:

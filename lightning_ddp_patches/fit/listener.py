@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Collection, Sequence
 
 from ..patching.overriding import override as override
-from ..reducer.engine import Averaged, Engine
+
+if TYPE_CHECKING:
+    from ..gradients.engines.engine import Averaged, Engine
 
 
 class FitListener:
@@ -17,7 +19,7 @@ class FitListener:
             raise TypeError(f"{cls.__name__} listens for {', '.join(unknown)}, but a fit has no such moment.")
 
     def on_fit_start(self) -> None:
-        """Every rank has the package, and they have just connected."""
+        """Every rank has the package, and they have just met."""
 
     def on_engine_installed(self, engine: Engine) -> None:
         """At the first batch of each wrapper whose gradients are ours."""
@@ -76,18 +78,8 @@ class FitListener:
     def on_train_end(self) -> None:
         """Not on a rank that is leaving by an exception."""
 
-    # Questions that the reducer's set-up puts to the patches.
-
-    def drives_backward(self) -> bool:
-        """For the module's kind of optimization."""
-        return False
-
-    def lets_parameters_change(self) -> bool:
-        """Whether parameters may be unused, unfrozen and added."""
-        return False
-
-    def drives_static_graph(self) -> bool:
-        return False
+    def on_fit_end(self) -> None:
+        """After all of Lightning's hooks, unless the run has raised."""
 
 
 MOMENTS = [name for name in vars(FitListener) if name.startswith("on_")]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
-from ..control.standings import Operation, StepId
 from ..patching.wrapping import Wraps
-from ..reducer.engine import Averaged
-from ..torch_versions import grad_scaler_class, never_compiled
-from .fit import Fit, hook_call, identity, running_fits, unwrap_optimizer
+from ..ranks.positions import StepId
+from ..releases.pytorch import grad_scaler_class, never_compiled
+from .fit import Fit, unwrap_optimizer
 from .listener import FitListener, override
+
+if TYPE_CHECKING:
+    from ..gradients.engines.engine import Averaged
 
 _EVALUATIONS = ("validation", "test", "predict")
 
@@ -21,12 +23,18 @@ def _show_batch(fit: Fit, args: tuple[Any, ...]) -> None:
     fit.tell.on_batch(args[0] if args else None, args[2] if len(args) > 2 and isinstance(args[2], int) else 0)
 
 
+def _start_evaluation_batch(fit: Fit, args: tuple[Any, ...]) -> None:
+    if fit.has_met:  # it is no stage, since a rank with more of these is not further on
+        fit.coordinator.progress.is_in_batch = True
+    _show_batch(fit, args)
+
+
 def _start_batch(fit: Fit, args: tuple[Any, ...]) -> None:
     _show_batch(fit, args)
     fit.tell.on_batch_start(args[1] if len(args) > 1 and isinstance(args[1], int) else 0)
 
 
-_MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
+MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
     "on_train_start": lambda fit, _: fit.tell.on_train_start(),
     "on_train_epoch_start": lambda fit, _: fit.tell.on_epoch_start(),
     "on_train_batch_start": _start_batch,
@@ -35,56 +43,48 @@ _MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
     "on_train_epoch_end": lambda fit, _: fit.tell.on_epoch_end(),
     "on_train_end": lambda fit, _: None if fit.is_interrupted else fit.tell.on_train_end(),
     **{f"on_{stage}_start": lambda fit, _: fit.tell.on_evaluation_start() for stage in _EVALUATIONS},
-    **{f"on_{stage}_batch_start": _show_batch for stage in _EVALUATIONS},
+    **{f"on_{stage}_batch_start": _start_evaluation_batch for stage in _EVALUATIONS},
     **{f"on_{stage}_end": lambda fit, _: fit.tell.on_evaluation_end() for stage in _EVALUATIONS},
 }
 
 
-def hear_hook(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Wraps the function with which Lightning calls the callbacks."""
-    if running_fits:
-        trainer, name, arguments = hook_call(instance, args)
-        fit = running_fits.get(identity(trainer)) if name in _MOMENT_OF_HOOK else None
-        if fit:
-            _MOMENT_OF_HOOK[name](fit, arguments)
-    return wrapped(*args, **kwargs)
-
-
 class StepTracker(FitListener):
-    """Tells the votes where this rank is."""
+    """Keeps this rank's position in step with the loop."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
 
     @override
     def on_batch_start(self, index: int) -> None:
-        trainer = self._fit.trainer
+        trainer, coordinator = self._fit.trainer, self._fit.coordinator
         length = trainer.num_training_batches
-        self._fit.coordinator.advance(StepId(trainer.current_epoch, index), int(length) if length < sys.maxsize else 0)
+        coordinator.epoch_length = int(length) if length < sys.maxsize else 0
+        coordinator.progress.step = StepId(trainer.current_epoch, index)
+        coordinator.progress.next_stage(is_in_batch=True)
 
     @override
     def on_batch_end(self) -> None:
-        coordinator = self._fit.coordinator
-        coordinator.advance(StepId(*coordinator.step[:2], has_ended=True))
+        self._fit.coordinator.progress.next_stage(is_in_batch=True)
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
-        self._fit.in_lockstep &= averaged.vote.same_step
+        self._fit.in_lockstep &= averaged.same_step
 
     @override
     def on_evaluation_start(self) -> None:
         self._fit.is_evaluating = True
-        self._fit.coordinator.advance()
+        self._fit.coordinator.leave_batches()
 
     @override
     def on_evaluation_end(self) -> None:
         self._fit.is_evaluating = False
+        self._fit.coordinator.leave_batches()
 
     @override
-    def on_train_end(self) -> None:
-        """A rank that still waits in a backward learns here that it waits in vain."""
-        fit = self._fit
-        fit.has_ended_together = bool(fit.coordinator.ask(Operation.END, patience=fit.patience).result)
+    def on_epoch_end(self) -> None:
+        self._fit.coordinator.leave_batches()
+
+    on_epoch_start = on_epoch_done = on_train_end = on_epoch_end
 
 
 class EpochObserver(FitListener):
@@ -93,13 +93,12 @@ class EpochObserver(FitListener):
 
     @override
     def on_fit_start(self) -> None:
-        epoch = self._fit.seams.loop.epoch_done
+        epoch = self._fit.internals.loop.epoch_done
         if not epoch.base.flaw(self._fit.package):
             self._fit.wrap(epoch, self._epoch)
 
     def _epoch(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = wrapped(*args, **kwargs)
-        self._fit.coordinator.advance()
         self._fit.tell.on_epoch_done()
         return result
 
@@ -110,7 +109,7 @@ class BackwardObserver(FitListener):
 
     @override
     def on_fit_start(self) -> None:
-        self._fit.wrap(self._fit.seams.backward, never_compiled(self._backward))
+        self._fit.wrap(self._fit.internals.backward, never_compiled(self._backward))
 
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._fit.tell.on_backward_start(not getattr(self._fit.wrapper, "require_backward_grad_sync", True))

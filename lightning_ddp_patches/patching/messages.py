@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from typing import Iterable
 
 PREFIX = "lightning_ddp_patches: "
+log = logging.getLogger("lightning_ddp_patches")
 
 
 def warn(message: str) -> None:

@@ -99,3 +99,9 @@ class SharedWraps:
         self._holders -= 1
         if not self._holders:
             self._wraps.undo()
+
+    def __enter__(self) -> None:
+        self.hold()
+
+    def __exit__(self, *_: Any) -> None:
+        self.release()

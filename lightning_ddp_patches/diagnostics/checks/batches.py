@@ -9,14 +9,14 @@ from typing import Any, Hashable, Iterable, Iterator, Mapping
 
 import torch
 
-from ...control.bits import members_of
+from ...data import loaders
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ...patching.messages import ranks_in_words
-from ...reducer.checksum import checksum, has_checksum
-from ...sampling import loaders
+from ...ranks.masks import members_of
+from ...tensors.checksum import checksum, has_checksum
 from ..verdict import Finding, Verdict
-from .check import WANTS_FACTS, Comparison, Holders
+from .check import Comparison, Holders
 
 _BATCHES = 3
 _DEPTH, _PARTS = 4, 10_000  # a batch may refer to its whole data set
@@ -55,23 +55,18 @@ class SameBatches(Comparison):
             self._losses.append(loss.detach().sum().item())
 
     @override
-    def signal(self) -> int:
-        return WANTS_FACTS if len(self._fingerprints) > 1 and not self._is_done else 0
-
-    @override
     def facts(self) -> Iterable[Hashable]:
+        if self._is_done or len(self._fingerprints) < 2:
+            return []
+        self._is_done = len(self._fingerprints) == _BATCHES
         # A batch that never changes is a dummy. A counter may be one, and then the ranks' losses differ.
         is_dummy = len(set(self._fingerprints)) < 2 or (self._counted and not self._losses)
         return [] if is_dummy else [(tuple(self._fingerprints), repr(self._losses) if self._counted else "")]
 
     @override
-    def was_compared(self) -> None:
+    def judge(self, holders: Holders, when: str) -> Finding | None:
         if len(self._fingerprints) > 1:
             self.note_checked("that the ranks' first batches differ")
-        self._is_done |= len(self._fingerprints) == _BATCHES
-
-    @override
-    def judge(self, holders: Holders, when: str) -> Finding | None:
         (fingerprints, _), ranks = max(
             holders.items(), key=lambda each: len(members_of(each[1])), default=(((), ""), 0)
         )

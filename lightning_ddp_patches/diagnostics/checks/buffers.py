@@ -8,11 +8,11 @@ from ...fit.fit import Fit
 from ...fit.listener import override
 from ...patching.messages import first_few
 from ...patching.wrapping import Wraps
-from ...reducer.checksum import checksum, has_checksum
-from ...reducer.parameters import ignored_by
-from ...torch_versions import name_of_buffer_broadcast, never_compiled
+from ...releases.pytorch import name_of_buffer_broadcast, never_compiled
+from ...tensors.checksum import checksum, has_checksum
+from ...tensors.parameters import ignored_by
 from ..verdict import Finding, Verdict
-from .check import Comparison, Holders, differing, digest, who_differs
+from .check import Comparison, Holders, differing, who_differs
 
 
 class BuffersDiffer(Comparison):
@@ -53,21 +53,14 @@ class BuffersDiffer(Comparison):
         return result
 
     @override
-    def signal(self) -> int:
-        return digest(self._sums) if self._sums else 0
-
-    @override
     def facts(self) -> Iterable[Hashable]:
-        return self._sums.items()
-
-    @override
-    def was_compared(self) -> None:
-        if self._sums:
-            self.note_checked("the buffers, after their broadcast")
-        self._sums = {}
+        sums, self._sums = self._sums, {}
+        return sums.items()
 
     @override
     def judge(self, holders: Holders, when: str) -> Finding | None:
+        if holders:
+            self.note_checked("the buffers, after their broadcast")
         found = differing(holders)
         if not found:
             return None

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Any, ClassVar, Dict, Hashable, Iterable
 
-from ...control.bits import NEVER_UNANIMOUS, both_ways, members_of
 from ...fit.fit import Fit
 from ...fit.listener import FitListener
 from ...patching.messages import ranks_in_words
+from ...ranks.masks import members_of
 from ..verdict import Finding, Verdict
 
 Holders = Dict[Any, int]  # each fact, with a mask of the ranks that gave it
-WANTS_FACTS = NEVER_UNANIMOUS
 
 
 class Check(FitListener):
@@ -40,25 +38,14 @@ class Comparison(Check):
     """A check that the guard puts to the ranks."""
 
     is_cheap: ClassVar[bool] = True
-    may_be_put_right: ClassVar[bool] = False  # by the user's hooks at the end of the batch
-
-    def signal(self) -> int:
-        """A word of the vote. Facts travel only if the ranks' words are not unanimous."""
-        raise NotImplementedError
 
     def facts(self) -> Iterable[Hashable]:
+        """What this rank has to show just now, in a fixed order. They have to pickle."""
         raise NotImplementedError
 
     def judge(self, holders: Holders, when: str) -> Finding | None:
-        """The same on every rank."""
+        """When all ranks' facts are in."""
         raise NotImplementedError
-
-    def was_compared(self) -> None:
-        """All ranks came."""
-
-
-def digest(facts: Any) -> int:
-    return both_ways(zlib.crc32(repr(facts).encode()))
 
 
 def differing(holders: Holders) -> dict[Any, list[tuple[int, Any]]]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import zlib
 from typing import Any, Iterator
 
-from ...control.standings import Operation
-from ...fit.decisions import Decisions
 from ...fit.listener import override
-from ...fit.logbook import as_number, tally_of
+from ...metrics.decisions import Decisions
+from ...metrics.logbook import as_number, tally_of
+from ...ranks.positions import Topic
+from ...ranks.tallies import portable
 from ..verdict import Finding
 from .check import Check
 
@@ -20,7 +20,7 @@ class MonitorDiffers(Check):
 
     @override
     def on_fit_start(self) -> None:
-        log = self.fit.seams.log
+        log = self.fit.internals.log
         targets = (log.update_rates.base, log.checkpoint_decision, log.stopping_decision)
         flaw = next(filter(None, (each.flaw(self.fit.package) for each in targets)), None)
         self.note_not_checked(f"monitored values, because {flaw or 'no decision followed one before the audit ended'}")
@@ -30,7 +30,7 @@ class MonitorDiffers(Check):
     @contextlib.contextmanager
     def _deciding(self, who: str, keys: list[str], copies: list[dict[str, Any]]) -> Iterator[None]:
         metrics = self.fit.trainer.callback_metrics
-        self._compare(who, {repr(key): metrics.get(key) for key in keys})
+        self._compare(who, {repr(portable(key)): metrics.get(key) for key in keys})
         yield
 
     def _by_hand(self, optimizer: int, value: Any) -> Any:
@@ -39,12 +39,11 @@ class MonitorDiffers(Check):
 
     def _compare(self, who: str, values: dict[str, Any]) -> None:
         coordinator = self.fit.coordinator
-        mine = {(key,): tally_of(value) for key, value in values.items() if as_number(value) is not None}
-        subject = zlib.crc32(repr(list(values)).encode())
-        result, _, tallies = coordinator.ask(Operation.MONITOR, subject=subject, tallies=mine)
-        for (key,), tally in tallies.items() if result else ():
+        mine = {key: tally_of(value) for key, value in values.items() if as_number(value) is not None}
+        answer = coordinator.ask(Topic.MONITOR, tuple(values), mine)
+        for key, tally in answer.tallies.items() if answer.all_came else ():
             self.note_checked("the values that decisions follow")
-            is_nan_everywhere = math.isnan(tally.lowest) and len(coordinator.group_ranks(repr(mine.get((key,))))) == 1
+            is_nan_everywhere = math.isnan(tally.lowest) and len(coordinator.group_ranks(repr(mine.get(key)))) == 1
             if tally.ranks < coordinator.size:
                 self._report(f"{who} follows {key}, which only {tally.ranks} of {coordinator.size} ranks have")
             elif not tally.is_unanimous and not is_nan_everywhere:

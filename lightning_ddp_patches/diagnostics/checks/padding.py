@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from ...data import loaders
 from ...fit.fit import Fit
 from ...fit.listener import override
-from ...sampling import loaders
 from ..verdict import Finding, Verdict
 from .check import Check
 

@@ -9,14 +9,14 @@ from typing import Any, Hashable, Iterable
 import torch
 from torch.utils.data._utils import fetch
 
-from ...control.bits import members_of
+from ...data import loaders
+from ...data.random_streams import RandomStreams, States
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ...patching.messages import ranks_in_words
-from ...sampling import loaders
-from ...sampling.random_streams import RandomStreams, States
+from ...ranks.masks import members_of
 from ..verdict import Finding, Verdict
-from .check import WANTS_FACTS, Comparison, Holders
+from .check import Comparison, Holders
 
 _STREAMS = ("torch", "random", "numpy", "cuda")
 _LOADING = ("loading a batch", "loader workers")
@@ -59,24 +59,17 @@ class SameRandomNumbers(Comparison):
         return batch
 
     @override
-    def signal(self) -> int:
-        return WANTS_FACTS if self._drawn or any(self._of_loading) else 0
-
-    @override
     def facts(self) -> Iterable[Hashable]:
         places = [(where, stream) for where in _LOADING for stream in _STREAMS]
-        return [*self._drawn, *((*place, state) for place, state in zip(places, self._of_loading) if state)]
+        drawn, self._drawn = sorted(self._drawn), set()
+        return [*drawn, *((*place, state) for place, state in zip(places, self._of_loading) if state)]
 
     @override
-    def was_compared(self) -> None:
-        self._drawn.clear()
+    def judge(self, holders: Holders, when: str) -> Finding | None:
         contexts = [each.multiprocessing_context for each in loaders.loaders_in(self.fit.trainer.train_dataloader)]
         self.note_checked("the global random generators")
         if any(each and each.get_start_method() != "fork" for each in contexts):
             self.verdict.not_checked[f"{self.code} in workers"] = "random numbers in workers that are not forked"
-
-    @override
-    def judge(self, holders: Holders, when: str) -> Finding | None:
         same = {fact[:2]: ranks for fact, ranks in holders.items() if len(members_of(ranks)) > 1}
         if not same:
             return None

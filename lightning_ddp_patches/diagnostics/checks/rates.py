@@ -4,21 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Hashable, Iterable
 
-from ...control.bits import members_of
 from ...fit.listener import override
-from ...fit.logbook import as_number
+from ...metrics.logbook import as_number
 from ...patching.messages import first_few, ranks_in_words
+from ...ranks.masks import members_of
 from ..verdict import Finding
-from .check import Comparison, Holders, differing, digest
+from .check import Comparison, Holders, differing
 
 
 class RatesDiffer(Comparison):
     code = "rates-differ"
-    may_be_put_right = True
-
-    @override
-    def signal(self) -> int:
-        return digest(self.facts())
 
     @override
     def facts(self) -> Iterable[Hashable]:
@@ -31,11 +26,8 @@ class RatesDiffer(Comparison):
         ]
 
     @override
-    def was_compared(self) -> None:
-        self.note_checked("the optimizers' settings")
-
-    @override
     def judge(self, holders: Holders, when: str) -> Finding | None:
+        self.note_checked("the optimizers' settings")
         found = [
             f"{name} is "
             + " and ".join(f"{value} on {ranks_in_words(members_of(ranks))}" for ranks, value in values[:3])

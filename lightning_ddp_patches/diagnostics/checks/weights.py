@@ -8,15 +8,15 @@ from typing import Any, Hashable, Iterable
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ...patching.messages import first_few
-from ...reducer.checksum import checksum, has_checksum
-from ...reducer.parameters import ignored_by, is_in_shared_memory, parameters_of, unignored_parameters
+from ...tensors.checksum import checksum, has_checksum
+from ...tensors.parameters import ignored_by, is_in_shared_memory, parameters_of, unignored_parameters
 from ..verdict import Finding, Verdict
-from .check import WANTS_FACTS, Comparison, Holders, differing, digest, who_differs
+from .check import Comparison, Holders, differing, who_differs
 
 
 class WeightsDiffer(Comparison):
     code = "weights-differ"
-    is_cheap, may_be_put_right = False, True
+    is_cheap = False
 
     def __init__(self, fit: Fit, verdict: Verdict) -> None:
         super().__init__(fit, verdict)
@@ -24,8 +24,6 @@ class WeightsDiffer(Comparison):
         self._changed: set[str] = set()  # and of frozen ones that have changed on this rank
         self._first_seen: dict[str, int] | None = None  # checksums of the frozen ones
         self._before_first_step: dict[str, int] | None = None
-        self._now: dict[str, int] = {}
-        self._shares_memory = False
         self.note_not_checked("the weights, because the ranks never met after an optimizer step")
 
     @override
@@ -49,32 +47,23 @@ class WeightsDiffer(Comparison):
             self.on_backward_start(is_local=False)
 
     @override
-    def signal(self) -> int:
+    def facts(self) -> Iterable[Hashable]:
         parameters, first_seen = self._parameters(), {} if self._first_seen is None else self._first_seen
-        self._now = {name: checksum(each) for name, each in parameters.items()}
-        frozen = self._now.keys() - self._trained
-        self._changed.update(name for name in frozen if first_seen.setdefault(name, self._now[name]) != self._now[name])
+        now = {name: checksum(each) for name, each in parameters.items()}
+        frozen = now.keys() - self._trained
+        self._changed.update(name for name in frozen if first_seen.setdefault(name, now[name]) != now[name])
+        yield from (("now", each) for each in now.items())
+        yield from (("before", each) for each in sorted((self._before_first_step or {}).items()))
+        yield from (("trained", name) for name in now if name in self._trained)
+        yield from (("changed", name) for name in sorted(self._changed))
         # A spawned rank other than the first, that still has the memory it was handed.
         is_spawned = self.fit.trainer.local_rank > 0 and multiprocessing.current_process().name != "MainProcess"
-        trained = [each for name, each in parameters.items() if name in self._trained]
-        self._shares_memory = is_spawned and any(map(is_in_shared_memory, trained))
-        watched = [each for each in self._now.items() if each[0] in self._trained or each[0] in self._changed]
-        return WANTS_FACTS if self._shares_memory else digest(watched)
-
-    @override
-    def facts(self) -> Iterable[Hashable]:
-        yield from (("now", each) for each in self._now.items())
-        yield from (("before", each) for each in (self._before_first_step or {}).items())
-        yield from (("trained", name) for name in self._now if name in self._trained)
-        yield from (("changed", name) for name in self._changed)
-        yield from [("shared", None)] * self._shares_memory
-
-    @override
-    def was_compared(self) -> None:
-        self.note_checked("the weights, with frozen ones that change")
+        if is_spawned and any(is_in_shared_memory(each) for name, each in parameters.items() if name in self._trained):
+            yield "shared", None
 
     @override
     def judge(self, holders: Holders, when: str) -> Finding | None:
+        self.note_checked("the weights, with frozen ones that change")
         now, before, trained, changed, shared = (
             {fact: ranks for (kind, fact), ranks in holders.items() if kind == wanted}
             for wanted in ("now", "before", "trained", "changed", "shared")

@@ -1,0 +1,98 @@
+"""A DistributedSampler repeats samples until the ranks' shares are equal, so an evaluation counts some twice.
+
+We leave the repeats out. A rank may then have a batch less, or none, so no step of an evaluation may have a
+collective: DDP's buffers are broadcast once beforehand, and `logged_values` reduces at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from ..fit.fit import Fit
+from ..fit.listener import override
+from ..fit.patch import Patch
+from ..patching.targets import Target
+from ..patching.versions import Releases
+from ..patching.wrapping import Wraps
+from ..ranks.positions import Topic
+from ..releases.lightning import Internals, fit_targets, world_size_of
+from ..releases.pytorch import name_of_buffer_broadcast
+from . import loaders
+from .dealing import DealtBatches, Unpadded
+from .loader_requests import LoaderRequest, changed, on_each_loader
+
+
+class ExactEvaluation(Patch):
+    name = "exact_evaluation"
+    repairs = "evaluations that count samples twice"
+    releases = Releases("1.0")
+    needs_one_of = ("logged_values",)
+    is_opt_in = also_evaluates = True
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._during_evaluation = contextlib.ExitStack()
+
+    @staticmethod
+    @override
+    def targets(internals: Internals) -> list[Target]:
+        return [*fit_targets(internals), internals.data.prepare]
+
+    @staticmethod
+    @override
+    def install(package: str, internals: Internals, wraps: Wraps) -> None:
+        on_each_loader(package, internals, wraps, _without_repeats)
+
+    @override
+    def on_fit_start(self) -> None:
+        self.fit.cleanup.enter_context(self._during_evaluation)
+
+    @override
+    def on_evaluation_start(self) -> None:
+        wrapper = self.fit.wrapper
+        if wrapper is None or not wrapper.broadcast_buffers or next(wrapper.module.buffers(), None) is None:
+            return
+        if self.fit.can_talk and self.fit.coordinator.ask(Topic.EVALUATION_START).all_came:
+            if wrapper.require_forward_param_sync:
+                with torch.no_grad():
+                    getattr(wrapper, name_of_buffer_broadcast(wrapper))()
+            # As a first forward would leave it. Lightning's own wrapper broadcasts at every forward.
+            wrapper.require_forward_param_sync = type(wrapper).__name__ == "LightningDistributedDataParallel"
+            self._during_evaluation.enter_context(changed(wrapper, "broadcast_buffers", False))
+
+    @override
+    def on_evaluation_end(self) -> None:
+        self._during_evaluation.close()
+
+
+def _without_repeats(request: LoaderRequest, loader: Any) -> Any:
+    if request.is_training or loaders.is_stream(loader):
+        return request.stock(loader)
+    size, rank = world_size_of(request.trainer), request.trainer.global_rank
+    is_plain = loaders.is_plain(loader.sampler, loader.dataset) and not loaders.has_own_batches(loader)
+    if request.is_predicting and request.lightning_shards and is_plain and 0 < len(loader.dataset) < size:
+        # Lightning's sampler for predictions does not pad, but refuses a rank with nothing.
+        sampler = Unpadded(DistributedSampler(loader.dataset, size, rank, shuffle=False))
+        batches = loader.batch_sampler and BatchSampler(sampler, loader.batch_size, drop_last=False)
+        return request.unsharded(loaders.twin_of(loader, sampler=sampler, batch_sampler=batches))
+    result = request.stock(loader)
+    return result if loaders.keeps_an_iterator(result) else _unpadded(result)
+
+
+def _unpadded(holder: Any) -> Any:
+    """Itself, if nothing in it pads."""
+    if isinstance(holder, Unpadded):
+        return holder
+    if isinstance(holder, DealtBatches):
+        return holder if loaders.length_of(holder) is None else Unpadded(holder)
+    if isinstance(holder, DistributedSampler):
+        return Unpadded(holder) if loaders.repeats_of(holder) else holder
+    inner = {id(each) for each in loaders.inner_samplers(holder)}
+    fields = {name: each for name, each in getattr(holder, "__dict__", {}).items() if id(each) in inner}
+    changes = {name: _unpadded(each) for name, each in fields.items()}
+    is_same = all(changes[name] is fields[name] for name in fields)
+    return holder if is_same else loaders.twin_of(holder, **changes)

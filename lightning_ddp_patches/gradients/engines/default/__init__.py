@@ -1,0 +1,1 @@
+"""The engine that keeps torch's reducer."""

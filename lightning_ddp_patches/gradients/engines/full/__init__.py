@@ -1,0 +1,1 @@
+"""The engine that takes the place of torch's reducer."""

@@ -1,0 +1,115 @@
+"""When each key was last logged on this rank, and how its values are to be combined."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from ..fit.fit import Fit
+from ..fit.listener import FitListener, override
+from ..ranks.tallies import Tally
+from ..releases.pytorch import never_compiled
+
+_DECORATIONS = re.compile(r"(_step|_epoch)?(/dataloader_idx_(\d+))?$")
+
+
+class Entry(NamedTuple):
+    moment: tuple[int, int] = (-1, -1)  # ranks that logged it for the same decision have the same
+    weight: Any = 1  # the samples behind the epoch's value
+    reduction: str = "mean"
+    is_share: bool = False  # the steps added to it, and it was not reduced over the ranks
+
+
+def as_number(value: Any) -> float | None:
+    is_scalar = (
+        value.numel() == 1 and not value.is_complex() if torch.is_tensor(value) else isinstance(value, numbers.Real)
+    )
+    return float(value) if is_scalar else None
+
+
+def tally_of(value: Any, weight: float = 1.0) -> Tally:
+    return Tally.of(float(value), weight, is_double=getattr(value, "dtype", None) == torch.float64)
+
+
+def name_of_reduction(function: Any) -> str:
+    name = str(getattr(function, "__name__", function)).lower()
+    return "mean" if name == "avg" else name
+
+
+def arguments_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return dict(call.arguments)
+
+
+def batch_size_of(batch: Any, fit: Fit) -> int:
+    """As Lightning finds it before 1.4."""
+    try:
+        return int(fit.internals.log.record.owner(fit.package).unpack_batch_size(batch))
+    except RecursionError:
+        return 1
+
+
+class LogBook(FitListener):
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._entries: dict[tuple[str, int], Entry] = {}  # by name and loader
+        self._batch_size, self._loader = 1, 0
+
+    def open(self) -> None:
+        fit = self._fit
+        record = self._record_value if fit.internals.log.keeps_every_value else self._record_total
+        fit.wrap_target(fit.internals.log.record, never_compiled(record))
+        fit.add_listeners(self)
+
+    def entry(self, key: str) -> Entry:
+        """For a key of `callback_metrics`."""
+        decorations = _DECORATIONS.search(key)
+        assert decorations, "every part of the pattern is optional"
+        suffix, loader = decorations.group(1) or "", int(decorations.group(3) or 0)
+        name = key[: decorations.start()]
+        entry = self._entries.get((name + suffix, loader))
+        if entry is None and suffix == "_step":
+            return self._entries.get((name, loader), Entry())._replace(weight=1, is_share=False)
+        return entry or self._entries.get((name, loader), Entry())
+
+    @override
+    def on_evaluation_end(self) -> None:
+        self._loader = 0
+
+    @override
+    def on_batch(self, batch: Any, loader: int) -> None:
+        if self._fit.internals.log.keeps_every_value:
+            self._batch_size, self._loader = batch_size_of(batch, self._fit), loader
+
+    def _moment(self, is_of_epoch: bool) -> tuple[int, int]:
+        step = self._fit.coordinator.step
+        return step.epoch, -1 if is_of_epoch and not self._fit.is_evaluating else step.batch
+
+    def _record_total(self, wrapped: Any, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, meta = wrapped(*args, **kwargs), metric.meta
+        if metric.is_tensor:
+            weight = getattr(metric, "cumulated_batch_size", 1) if meta.on_epoch else 1
+            is_synced = meta.sync.should or (meta.on_epoch and self._fit.internals.log.forces_sync)
+            is_share = meta.on_epoch and not is_synced and "epoch" not in meta.fx
+            reduction = "mean" if is_synced else name_of_reduction(meta.reduce_fx)
+            entry = Entry(self._moment(meta.on_epoch), weight, reduction, is_share)
+            self._entries[meta.name, meta.dataloader_idx or 0] = entry
+        return result
+
+    def _record_value(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if results is self._fit.module._results:
+            given = arguments_of(wrapped, args, kwargs)
+            is_of_epoch, module = given["on_epoch"], self._fit.module
+            is_summary = "epoch_end" in f"{module._current_fx_name}{getattr(module, '_current_hook_fx_name', '')}"
+            key, moment = (given["name"], 0 if is_summary else self._loader), self._moment(is_of_epoch)
+            earlier = self._entries.get(key, Entry())
+            is_weighted = is_of_epoch and not is_summary
+            weight = self._batch_size + earlier.weight * (earlier.moment == moment) if is_weighted else 1
+            reduction = "mean" if given["sync_dist"] else name_of_reduction(given["reduce_fx"])
+            self._entries[key] = Entry(moment, weight, reduction, is_weighted and not given["sync_dist"])
+        return wrapped(*args, **kwargs)

@@ -1,0 +1,224 @@
+"""The ranks' reports, in the job's key-value store. Unlike a collective, it can be read though some rank never comes.
+
+Each rank has one key. A rank that asks writes its question there, and reads the key until it holds the answer. One of
+the waiting ranks reads all keys and writes the answers. A thread posts the report of a rank that is busy or blocked,
+but only while somebody waits. Every pause and period here decides how soon an answer comes, and never which.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import threading
+import time
+from datetime import timedelta
+from typing import Any, Iterator, NamedTuple
+
+from ..patching.messages import PREFIX, log, ranks_in_words, warn
+from .masks import members_of
+from .positions import Answer, Position, Question, Report, settle
+from .progress import Progress
+from .tallies import Tallies
+
+_SHORTEST_PERIOD = 0.1
+_PERIOD_PER_RANK = 0.002  # which bounds the store's load, however many ranks there are
+_EAGER_PERIODS = 30  # after a question was given up, ranks post each move at once
+_SECONDS_TO_NAME_A_WAIT = 300.0
+_SETTLER, _NEWS = "settler", "news"
+_ADVICE = (
+    "Every rank must run the same synchronising backwards. To let one rank sit a backward out, give it "
+    "torch.zeros((), requires_grad=True) as its loss."
+)
+
+
+class _Entry(NamedTuple):
+    report: Report
+    answer: Answer | None = None
+    heartbeat: int = 0
+
+
+class _News(NamedTuple):
+    """A question was given up, or a rank has left."""
+
+    rank: int
+    position: Position
+
+
+class TimedOut(Exception):
+    pass
+
+
+def pauses(longest: float) -> Iterator[float]:
+    """For polling. Sleeps a little longer each time, and yields the seconds slept so far."""
+    slept = 0.0
+    while True:
+        yield slept
+        pause = min(0.0002 + slept / 10, longest)
+        time.sleep(pause)
+        slept += pause
+
+
+class Board:
+    def __init__(self, store: Any, rank: int, size: int, progress: Progress, timeout: timedelta | None) -> None:
+        """All ranks have to meet between this and `start`."""
+        self._store, self._rank, self._size, self._progress = store, rank, size, progress
+        self._timeout = timeout.total_seconds() if timeout else float("inf")
+        self._period = max(_SHORTEST_PERIOD, size * _PERIOD_PER_RANK)
+        self._own_key = threading.Lock()  # the thread must not write over a question
+        self._heartbeats = 0
+        self._has_warned = False
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._keep_posting, name="lightning_ddp_patches", daemon=True)
+        self.post()
+        if rank == 0:
+            store.set(_NEWS, pickle.dumps(None))
+        store.add(_SETTLER, 0)  # which also waits until the store has the rest
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def post(self) -> None:
+        if self._own_key.acquire(blocking=False):
+            try:
+                with contextlib.suppress(RuntimeError):  # the rank that hosts the store may have finished
+                    self._heartbeats += 1
+                    self._write(self._rank, _Entry(self._progress.report(), heartbeat=self._heartbeats))
+            finally:
+                self._own_key.release()
+
+    def ask(self, question: Question, tallies: Tallies, stock_waits: bool) -> Answer:
+        """Raises RuntimeError if the store has gone."""
+        report = self._progress.report()
+        with self._own_key:
+            asking = report._replace(position=report.position._replace(question=question), tallies=tallies)
+            self._write(self._rank, _Entry(asking))
+            for _ in pauses(self._period / 2):
+                answer = self._read(self._rank).answer
+                if answer:
+                    return answer
+                if not int(self._store.get(_SETTLER)) and self._store.add(_SETTLER, 1) == 1:
+                    try:
+                        self._settle_until_answered(question, stock_waits)
+                    finally:
+                        self._store.set(_SETTLER, "0")
+        raise AssertionError("pauses never end")
+
+    def post_last_words(self, words: Any) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"last{self._rank}", pickle.dumps(words))
+            self._progress.has_ended = True
+            self.post()
+
+    def last_words(self, seconds: float) -> list[Any] | None:
+        """By rank. None if some rank has none, or is later than that."""
+        self._say_goodbye()
+        with contextlib.suppress(RuntimeError):
+            waits = pauses(self._period / 2)
+            for rank in range(self._size):
+                while True:
+                    position = self._read(rank).report.position
+                    if position.has_ended:
+                        break
+                    self._warn_if_out_of_step(_News(self._rank, self._progress.report().position), rank, position)
+                    if position.has_left or position.place.segment > self._progress.place.segment:
+                        return None
+                    if next(waits) > min(seconds, self._timeout):
+                        return None
+            return [pickle.loads(self._store.get(f"last{rank}")) for rank in range(self._size)]
+        return None
+
+    def close(self) -> None:
+        """The last rank to leave deletes the keys."""
+        self._stopped.set()
+        # The garbage collector can end a wrapper on any thread, this one included.
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+        with contextlib.suppress(RuntimeError):  # the store may have gone, and an old one cannot delete
+            if self._progress.is_in_backward or self._progress.owes_buckets:
+                self._read_news()
+            self._say_goodbye()
+            if self._store.add("left", 1) == self._size:
+                own = [f"{kind}{rank}" for kind in ("rank", "last") for rank in range(self._size)]
+                for key in (_SETTLER, _NEWS, "left", *own):
+                    self._store.delete_key(key)
+        self._store = None
+
+    def _settle_until_answered(self, question: Question, stock_waits: bool) -> None:
+        entries: list[Any] = [None] * self._size
+        last_heard = [0.0] * self._size
+        has_named = False
+        for slept in pauses(self._period / 2):
+            for rank, known in enumerate(entries):
+                if not (known and known.report.position.question):  # which only an answer of ours can change
+                    entries[rank] = self._read(rank)
+                    if known is None or known.heartbeat != entries[rank].heartbeat:
+                        last_heard[rank] = slept
+            if entries[self._rank].answer:
+                return
+            answer = settle([entry.report for entry in entries])
+            if answer:
+                self._hand_out(answer, entries)
+                if answer.askers >> self._rank & 1:
+                    return
+                continue
+            positions = [entry.report.position for entry in entries]
+            awaited = [rank for rank, each in enumerate(positions) if not (each.question or each.has_passed(question))]
+            # Where stock would not wait, neither would it time out. So there we give up only on a rank that is dead.
+            silence = slept if stock_waits else slept - min(map(last_heard.__getitem__, awaited), default=slept)
+            if silence > self._timeout or (slept > _SECONDS_TO_NAME_A_WAIT and not has_named):
+                has_named = True
+                wait = f"rank {self._rank} is {question.topic.value}{self._progress.step}, and has waited "
+                wait += f"{slept:.0f} s for {ranks_in_words(awaited)} to do so too, or to begin a collective."
+                if silence > self._timeout:
+                    raise TimedOut(f"{PREFIX}{wait} That is the process group's time-out.")
+                log.warning("%s%s", PREFIX, wait)
+
+    def _hand_out(self, answer: Answer, entries: list[Any]) -> None:
+        if not answer.all_came:
+            self._store.set(_NEWS, pickle.dumps(_News(self._rank, self._progress.report().position)))
+        for rank in members_of(answer.askers):
+            report = entries[rank].report
+            entries[rank] = _Entry(
+                report._replace(position=report.position._replace(question=None), tallies={}), answer
+            )
+            self._write(rank, entries[rank])
+
+    def _say_goodbye(self) -> None:
+        if not self._progress.has_left:
+            self._progress.has_left = True
+            with self._own_key, contextlib.suppress(RuntimeError):
+                report = self._progress.report()
+                self._write(self._rank, _Entry(report))
+                self._store.set(_NEWS, pickle.dumps(_News(self._rank, report.position)))
+
+    def _keep_posting(self) -> None:
+        last_news, eager_periods = None, 0
+        with contextlib.suppress(RuntimeError):
+            while not self._stopped.wait(self._period):
+                news = self._read_news()
+                last_news, eager_periods = news, _EAGER_PERIODS if news != last_news else max(eager_periods - 1, 0)
+                is_awaited = news is not None and news.position.has_left
+                self._progress.on_move = self.post if eager_periods else None
+                if eager_periods or is_awaited or int(self._store.get(_SETTLER)):
+                    self.post()
+
+    def _read_news(self) -> _News | None:
+        news: _News | None = pickle.loads(self._store.get(_NEWS))
+        if news and news.position.has_left:
+            self._warn_if_out_of_step(news, self._rank, self._progress.report().position)
+        return news
+
+    def _warn_if_out_of_step(self, gone: _News, rank: int, position: Position) -> None:
+        if gone.position.has_ended and position.is_in_backward_after(gone.position.place) and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"the ranks are out of step: rank {rank} waits in a synchronising backward{position.step}, and "
+                f"rank {gone.rank} has ended training{gone.position.step}. {_ADVICE}"
+            )
+
+    def _read(self, rank: int) -> _Entry:
+        entry: _Entry = pickle.loads(self._store.get(f"rank{rank}"))
+        return entry
+
+    def _write(self, rank: int, entry: _Entry) -> None:
+        self._store.set(f"rank{rank}", pickle.dumps(entry))

@@ -1,0 +1,1 @@
+"""Every difference between releases of torch and of Lightning, as tables."""

@@ -1,1 +1,0 @@
-"""Loaders, samplers and random streams across ranks. Knows no Lightning."""

@@ -1,0 +1,1 @@
+"""Small facts about parameters and other tensors."""
