@@ -13,11 +13,11 @@ from harness.leftovers import growth_since, leftovers
 from harness.program import assert_as_on_stock, assert_right, batch, block, build, fit, module_for, train, weights
 from harness.ranks import attempt, launch, switch
 from harness.releases import TORCH
+from lightning_ddp_patches.ranks.standings import Operation
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp, undo
 from lightning_ddp_patches.ranks import connecting
-from lightning_ddp_patches.ranks.standings import Operation
 
 
 class Samples(torch.utils.data.Dataset):

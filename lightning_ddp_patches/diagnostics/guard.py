@@ -165,10 +165,9 @@ class Guard(FitListener):
 
     def _compare(self) -> None:
         coordinator, snapshot, self._snapshot = self._fit.coordinator, self._snapshot, None
-        if (
-            not (snapshot and self._is_on)
-            or not coordinator.ask(Topic.CHECK, (snapshot.step, *snapshot.facts)).all_came
-        ):
+        if not snapshot or not self._is_on or self._fit.joins:
+            return
+        if not coordinator.ask(Topic.CHECK, (snapshot.step, *snapshot.facts)).all_came:
             return
         # One at a time, so that the weights' facts travel once, and not with each rank's own batches.
         held = [each for code, facts in snapshot.facts.items() for each in coordinator.gather({code: facts})]

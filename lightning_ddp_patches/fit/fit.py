@@ -18,6 +18,7 @@ from ..patching.targets import Method, Target
 from ..patching.wrapping import Wrapper, Wraps
 from ..ranks.coordinator import Coordinator
 from ..releases.lightning import Internals, module_of, world_size_of
+from ..releases.pytorch import is_joining
 from .listener import FitListener, all_of
 
 if TYPE_CHECKING:
@@ -121,7 +122,12 @@ class Fit:
     def can_talk(self) -> bool:
         """Whether the caller may put a question to all of the job's ranks. A loader worker or a thread may not."""
         is_home = self._home == (os.getpid(), threading.get_ident())
-        return bool(self.has_met and is_home and 1 < self.coordinator.size == dist.get_world_size())
+        return bool(self.has_met and is_home and 1 < self.coordinator.size == dist.get_world_size() and not self.joins)
+
+    @property
+    def joins(self) -> bool:
+        """Under torch's Join a rank mimics backwards with collectives of its own, so places no longer compare."""
+        return self.driver is None and is_joining(self.wrapper)
 
     @property
     def group(self) -> Any:

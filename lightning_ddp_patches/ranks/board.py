@@ -10,21 +10,21 @@ from __future__ import annotations
 import contextlib
 import pickle
 import threading
-import time
-from datetime import timedelta
-from typing import Any, Iterator, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..patching.messages import PREFIX, log, ranks_in_words, warn
+from ..releases.pytorch import SHORTEST_SAFE_VALUE, enforced_timeout, raise_if_disconnected
 from .masks import members_of
 from .positions import Answer, Position, Question, Report, settle
 from .progress import Progress
 from .tallies import Tallies
+from .waiting import SECONDS_TO_NAME_A_WAIT, Pulses, TimedOut, pauses
 
 _SHORTEST_PERIOD = 0.1
 _PERIOD_PER_RANK = 0.002  # which bounds the store's load, however many ranks there are
 _EAGER_PERIODS = 30  # after a question was given up, ranks post each move at once
-_SECONDS_TO_NAME_A_WAIT = 300.0
-_SETTLER, _NEWS = "settler", "news"
+_LOCK, _SETTLER, _NEWS = "lock", "settler", "news"
 _ADVICE = (
     "Every rank must run the same synchronising backwards. To let one rank sit a backward out, give it "
     "torch.zeros((), requires_grad=True) as its loss."
@@ -44,35 +44,31 @@ class _News(NamedTuple):
     position: Position
 
 
-class TimedOut(Exception):
-    pass
-
-
-def pauses(longest: float) -> Iterator[float]:
-    """For polling. Sleeps a little longer each time, and yields the seconds slept so far."""
-    slept = 0.0
-    while True:
-        yield slept
-        pause = min(0.0002 + slept / 10, longest)
-        time.sleep(pause)
-        slept += pause
+class _Settler(NamedTuple):
+    rank: int
+    heartbeat: float
 
 
 class Board:
-    def __init__(self, store: Any, rank: int, size: int, progress: Progress, timeout: timedelta | None) -> None:
+    def __init__(self, store: Any, group: Any, device: Any, progress: Progress) -> None:
         """All ranks have to meet between this and `start`."""
-        self._store, self._rank, self._size, self._progress = store, rank, size, progress
+        self._store, self._progress = store, progress
+        self._rank: int = group.rank()
+        self._size: int = group.size()
+        timeout = enforced_timeout(group, device)
         self._timeout = timeout.total_seconds() if timeout else float("inf")
-        self._period = max(_SHORTEST_PERIOD, size * _PERIOD_PER_RANK)
+        self._raise_if_dead = partial(raise_if_disconnected, group, device)
+        self._period = max(_SHORTEST_PERIOD, self._size * _PERIOD_PER_RANK)
         self._own_key = threading.Lock()  # the thread must not write over a question
         self._heartbeats = 0
         self._has_warned = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._keep_posting, name="lightning_ddp_patches", daemon=True)
         self.post()
-        if rank == 0:
-            store.set(_NEWS, pickle.dumps(None))
-        store.add(_SETTLER, 0)  # which also waits until the store has the rest
+        if self._rank == 0:
+            self._set(_NEWS, None)
+            self._set(_SETTLER, None)
+        store.add(_LOCK, 0)  # which also waits until the store has the rest
 
     def start(self) -> None:
         self._thread.start()
@@ -87,25 +83,31 @@ class Board:
                 self._own_key.release()
 
     def ask(self, question: Question, tallies: Tallies, stock_waits: bool) -> Answer:
-        """Raises RuntimeError if the store has gone."""
+        """Raises RuntimeError if the store has gone, or a rank has died."""
         report = self._progress.report()
         with self._own_key:
             asking = report._replace(position=report.position._replace(question=question), tallies=tallies)
             self._write(self._rank, _Entry(asking))
-            for _ in pauses(self._period / 2):
+            pulses = Pulses(self._raise_if_dead)
+            for slept in pauses(self._period / 2):
                 answer = self._read(self._rank).answer
                 if answer:
                     return answer
-                if not int(self._store.get(_SETTLER)) and self._store.add(_SETTLER, 1) == 1:
+                settler: _Settler | None = self._get(_SETTLER)
+                if settler:
+                    if pulses.silence(settler.rank, settler.heartbeat, slept) > self._timeout:
+                        raise TimedOut(self._describe_wait(question, slept, [settler.rank]))
+                elif self._store.add(_LOCK, 1) == 1:
                     try:
                         self._settle_until_answered(question, stock_waits)
                     finally:
-                        self._store.set(_SETTLER, "0")
+                        self._set(_SETTLER, None)
+                        self._store.set(_LOCK, "0")
         raise AssertionError("pauses never end")
 
     def post_last_words(self, words: Any) -> None:
         with contextlib.suppress(RuntimeError):
-            self._store.set(f"last{self._rank}", pickle.dumps(words))
+            self._set(f"last{self._rank}", words)
             self._progress.has_ended = True
             self.post()
 
@@ -124,7 +126,7 @@ class Board:
                         return None
                     if next(waits) > min(seconds, self._timeout):
                         return None
-            return [pickle.loads(self._store.get(f"last{rank}")) for rank in range(self._size)]
+            return [self._get(f"last{rank}") for rank in range(self._size)]
         return None
 
     def close(self) -> None:
@@ -139,20 +141,19 @@ class Board:
             self._say_goodbye()
             if self._store.add("left", 1) == self._size:
                 own = [f"{kind}{rank}" for kind in ("rank", "last") for rank in range(self._size)]
-                for key in (_SETTLER, _NEWS, "left", *own):
+                for key in (_LOCK, _SETTLER, _NEWS, "left", *own):
                     self._store.delete_key(key)
         self._store = None
 
     def _settle_until_answered(self, question: Question, stock_waits: bool) -> None:
         entries: list[Any] = [None] * self._size
-        last_heard = [0.0] * self._size
+        pulses = Pulses(self._raise_if_dead)
         has_named = False
         for slept in pauses(self._period / 2):
+            self._set(_SETTLER, _Settler(self._rank, slept))
             for rank, known in enumerate(entries):
                 if not (known and known.report.position.question):  # which only an answer of ours can change
                     entries[rank] = self._read(rank)
-                    if known is None or known.heartbeat != entries[rank].heartbeat:
-                        last_heard[rank] = slept
             if entries[self._rank].answer:
                 return
             answer = settle([entry.report for entry in entries])
@@ -163,19 +164,23 @@ class Board:
                 continue
             positions = [entry.report.position for entry in entries]
             awaited = [rank for rank, each in enumerate(positions) if not (each.question or each.has_passed(question))]
+            silences = [pulses.silence(rank, entries[rank].heartbeat, slept) for rank in awaited]
             # Where stock would not wait, neither would it time out. So there we give up only on a rank that is dead.
-            silence = slept if stock_waits else slept - min(map(last_heard.__getitem__, awaited), default=slept)
-            if silence > self._timeout or (slept > _SECONDS_TO_NAME_A_WAIT and not has_named):
+            if (slept if stock_waits else max(silences, default=0)) > self._timeout:
+                raise TimedOut(self._describe_wait(question, slept, awaited))
+            if slept > SECONDS_TO_NAME_A_WAIT and not has_named:
                 has_named = True
-                wait = f"rank {self._rank} is {question.topic.value}{self._progress.step}, and has waited "
-                wait += f"{slept:.0f} s for {ranks_in_words(awaited)} to do so too, or to begin a collective."
-                if silence > self._timeout:
-                    raise TimedOut(f"{PREFIX}{wait} That is the process group's time-out.")
-                log.warning("%s%s", PREFIX, wait)
+                log.warning("%s", self._describe_wait(question, slept, awaited))
+
+    def _describe_wait(self, question: Question, seconds: float, awaited: list[int]) -> str:
+        return (
+            f"{PREFIX}rank {self._rank} is {question.topic.value}{self._progress.step}, and has waited "
+            f"{seconds:.0f} s for {ranks_in_words(awaited)} to do so too, or to begin a collective."
+        )
 
     def _hand_out(self, answer: Answer, entries: list[Any]) -> None:
         if not answer.all_came:
-            self._store.set(_NEWS, pickle.dumps(_News(self._rank, self._progress.report().position)))
+            self._set(_NEWS, _News(self._rank, self._progress.report().position))
         for rank in members_of(answer.askers):
             report = entries[rank].report
             entries[rank] = _Entry(
@@ -189,7 +194,7 @@ class Board:
             with self._own_key, contextlib.suppress(RuntimeError):
                 report = self._progress.report()
                 self._write(self._rank, _Entry(report))
-                self._store.set(_NEWS, pickle.dumps(_News(self._rank, report.position)))
+                self._set(_NEWS, _News(self._rank, report.position))
 
     def _keep_posting(self) -> None:
         last_news, eager_periods = None, 0
@@ -199,11 +204,11 @@ class Board:
                 last_news, eager_periods = news, _EAGER_PERIODS if news != last_news else max(eager_periods - 1, 0)
                 is_awaited = news is not None and news.position.has_left
                 self._progress.on_move = self.post if eager_periods else None
-                if eager_periods or is_awaited or int(self._store.get(_SETTLER)):
+                if eager_periods or is_awaited or self._get(_SETTLER):
                     self.post()
 
     def _read_news(self) -> _News | None:
-        news: _News | None = pickle.loads(self._store.get(_NEWS))
+        news: _News | None = self._get(_NEWS)
         if news and news.position.has_left:
             self._warn_if_out_of_step(news, self._rank, self._progress.report().position)
         return news
@@ -217,8 +222,14 @@ class Board:
             )
 
     def _read(self, rank: int) -> _Entry:
-        entry: _Entry = pickle.loads(self._store.get(f"rank{rank}"))
+        entry: _Entry = self._get(f"rank{rank}")
         return entry
 
     def _write(self, rank: int, entry: _Entry) -> None:
-        self._store.set(f"rank{rank}", pickle.dumps(entry))
+        self._set(f"rank{rank}", entry)
+
+    def _get(self, key: str) -> Any:
+        return pickle.loads(self._store.get(key))
+
+    def _set(self, key: str, value: Any) -> None:
+        self._store.set(key, pickle.dumps(value).ljust(SHORTEST_SAFE_VALUE))

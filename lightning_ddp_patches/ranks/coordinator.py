@@ -14,15 +14,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..releases.pytorch import collectives_issued, counter_of, enforced_timeout, store_for_threads
+from ..releases.pytorch import collectives_issued, counter_of, store_for_threads
 from .appointments import Appointments
-from .board import Board, TimedOut
+from .board import Board
 from .collectives import Alike, Collectives, Held
 from .masks import lowest_of
 from .positions import Answer, Question, StepId, Topic
 from .progress import Progress
 from .tallies import Tallies
 from .traffic import note_collective
+from .waiting import TimedOut
 
 _Value = TypeVar("_Value")
 _Record = TypeVar("_Record", bound=tuple)  # type: ignore[type-arg]
@@ -74,7 +75,7 @@ class Coordinator:
             store = store_for_threads(group)
             if store is not None:
                 store = dist.PrefixStore(f"lightning_ddp_patches/{token}", store)
-                self._board = Board(store, self.rank, self.size, self.progress, enforced_timeout(group, device))
+                self._board = Board(store, group, device, self.progress)
         except (RuntimeError, OSError) as error:
             failure = f"the job's store cannot be used ({error})"
         failure = self.first_objection(failure)
@@ -168,8 +169,8 @@ class Coordinator:
         try:
             answer = self._board.ask(question, tallies, stock_waits)
         except TimedOut as error:
-            raise RuntimeError(str(error)) from None
-        except RuntimeError:  # the rank that hosts the store has finished, so it will not come
+            raise RuntimeError(f"{error} That is the process group's time-out.") from None
+        except RuntimeError:  # a rank has died, or has finished and taken the store with it
             return alone
         if answer.all_came:  # this vote also keeps that rank from finishing before all have read the answer
             self._note_meeting(question, self._collectives.vote(self._presence(question, {})))

@@ -17,12 +17,11 @@ import torch.distributed as dist
 
 from ..patching.messages import PREFIX, log, ranks_in_words
 from ..releases.pytorch import enforced_timeout, store_of
-from .board import pauses
+from .waiting import SECONDS_TO_NAME_A_WAIT, pauses
 
 _ONE_RANK = 1 << 44  # a rank's mark is this plus a digest of its settings, so a sum of marks also counts ranks
 _DIGEST = (1 << 24) - 1
 _COMPLETE, _INCOMPLETE = 1, 2
-_SECONDS_TO_NAME_A_WAIT = 300.0
 _LONGEST_PAUSE = 0.25
 
 _calls: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()  # so far, by group and occasion
@@ -92,7 +91,7 @@ class RollCall:
             if is_final(value):
                 return value
             is_overdue = timeout is not None and slept > timeout.total_seconds()
-            if is_overdue or (slept > _SECONDS_TO_NAME_A_WAIT and not has_named):
+            if is_overdue or (slept > SECONDS_TO_NAME_A_WAIT and not has_named):
                 has_named = True
                 absent = ranks_in_words(rank for rank, mark in enumerate(self._marks()) if not mark)
                 wait = f"{PREFIX}{self._occasion} has waited {slept:.0f} s for {absent}, which may lack the package."

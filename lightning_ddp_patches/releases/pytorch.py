@@ -96,6 +96,9 @@ GROUP_METHODS = {
     ),
     *("send", "recv", "recv_anysource"),
 }
+# Old stores make a value's `bytes` without the GIL, which can crash if Python's allocator for small objects serves it.
+SHORTEST_SAFE_VALUE = 513
+_UNUSED_TAG = 0x7FDD9A7C
 _timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
 
 
@@ -112,11 +115,22 @@ def remember_timeouts(wraps: Wraps) -> None:
         wraps.wrap(dist.distributed_c10d, "_new_process_group_helper", new_group)
 
 
+def _backend_of(group: Any, device: torch.device) -> Any:
+    with contextlib.suppress(AttributeError, RuntimeError):  # before 2.0, and if built directly, it is its own backend
+        return group._get_backend(device)
+    return group
+
+
+def raise_if_disconnected(group: Any, device: torch.device, rank: int) -> None:
+    """On gloo, as a collective would if that rank has died. A rank that lives never notices this receive."""
+    backend = _backend_of(group, device)
+    if type(backend).__name__ == "ProcessGroupGloo":
+        getattr(backend.recv, "stock", type(backend).recv)(backend, [torch.zeros(1, device="cpu")], rank, _UNUSED_TAG)
+
+
 def enforced_timeout(group: Any, device: torch.device) -> timedelta | None:
     """How long a collective on `group` may wait. None where it waits for ever, or torch does not tell."""
-    backend = group
-    with contextlib.suppress(AttributeError, RuntimeError):  # before 2.0, and if built directly, it is its own backend
-        backend = group._get_backend(device)
+    backend = _backend_of(group, device)
     backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
     if "NCCL" in type(backend).__name__ and not nccl_times_out():
         return None
