@@ -1,5 +1,6 @@
 """Which engine a job runs on, and what the default one leaves as stock has it."""
 
+import gc
 import os
 import sys
 import time
@@ -375,11 +376,13 @@ def test_beside_a_stock_wrapper_in_the_same_backward():
     assert_as_on_stock(run, timeout=20)
 
 
-def test_two_wrappers_that_hold_one_backward_leave_the_groups_class_as_it_was():
+def test_two_wrappers_leave_the_groups_class_as_it_was_when_they_go():
     def run():
         before = dict(vars(dist.ProcessGroup))
         first, second = (patch_ddp(DistributedDataParallel(block())) for _ in range(2))
         second(first(batch(0))).sum().backward()
+        del first, second
+        gc.collect()
         return [name for name, value in vars(dist.ProcessGroup).items() if before.get(name) is not value]
 
     assert launch(run)[0].value == []

@@ -92,8 +92,8 @@ def test_stepping_on_the_partial_gradients_of_a_caught_exception():
     assert_right(Partial)
 
 
-@pytest.mark.parametrize(("engine", "words"), [("", "by peer"), ("full_engine", "lost the other ranks")])
-def test_an_uncaught_exception_ends_every_rank(engine, words):
+@pytest.mark.parametrize("engine", ["", "full_engine"])
+def test_an_uncaught_exception_ends_every_rank(engine):
     class Fatal(programs.Healthy):
         def loss(self, x, run):
             hidden = self.stem(x)
@@ -101,7 +101,7 @@ def test_an_uncaught_exception_ends_every_rank(engine, words):
 
     first, second = attempt(lambda: weights(train(Fatal)), timeout=20, enable=engine)
     assert "out of memory" in second.error
-    assert words in first.error
+    assert "by peer" in first.error
 
 
 def test_a_killed_rank_ends_the_job():
@@ -120,7 +120,7 @@ def test_a_killed_rank_ends_the_job():
 def test_a_failing_script_exits(where, tmp_path):
     done = run_python(Path(__file__).parent / "scripts" / "dying_rank.py", where, cwd=tmp_path, timeout=60)
     assert done.returncode == 1
-    assert "rank 1 fails" in done.stderr or "lost the other ranks" in done.stderr
+    assert "rank 1 fails" in done.stderr or "by peer" in done.stderr
 
 
 def test_an_exception_after_the_last_parameters_gradient_is_the_users_own():

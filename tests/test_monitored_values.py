@@ -1,9 +1,10 @@
 """Schedulers, early stopping and checkpoints act on the value that one device would have."""
 
+import enum
 import math
-import time
 from pathlib import Path
 
+import numpy
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -129,22 +130,26 @@ def test_early_stopping_a_checkpoint_and_a_subclass():
         assert each["files"] == [each["name"]] == ["epoch=1-value=2.75-other=0.25.ckpt"]
 
 
-@pytest.mark.skipif(LIGHTNING < (1, 4), reason="it has no question before this hook")
-def test_rank_zero_is_slower_than_the_others_patience():
-    class Slow(Monitored):
+@pytest.mark.parametrize("key", [enum.Enum("Key", {"VALUE": "value"}, type=str).VALUE, numpy.str_("value")], ids=repr)
+def test_a_key_of_the_users_own_class(key):
+    class Keyed(Monitored):
         epochs = 2
 
-        def validation_step(self, batch, index):
-            super().validation_step(batch, index)
-            self.log("synced", torch.tensor(4.0 * rank()), sync_dist=True)
+        def log(self, name, value, **options):
+            super().log(key if name == "value" else name, value, **options)
 
-        def on_validation_epoch_end(self):
-            time.sleep(4 * (rank() == 0 and self.current_epoch == 1))
+        def training_step(self, ids, index):
+            pl.LightningModule.log(self, key, torch.tensor(float(rank())), on_step=True, on_epoch=False, sync_dist=True)
+            return super().training_step(ids, index)
 
-        def on_train_end(self):
-            self.notes["synced"] = float(self.trainer.callback_metrics["synced"])
+        def on_train_batch_end(self, *_):
+            self.notes["synced"].append(float(self.trainer.callback_metrics[key]))
 
-    assert [(each["seen"], each["synced"]) for each in run(Slow)] == [([4, 2.75], 1)] * 2
+        def configure_optimizers(self):
+            optimizers, (scheduler,) = super().configure_optimizers()
+            return optimizers, [{**scheduler, "monitor": key}]
+
+    assert [(each["seen"], each["synced"][0]) for each in run(Keyed)] == [([4, 2.75], 0.5)] * 2
 
 
 @pytest.mark.skipif(LIGHTNING[:2] == (1, 4), reason="it multiplies a sum by the batch size")

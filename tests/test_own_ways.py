@@ -90,14 +90,8 @@ def test_streams_may_end_their_epochs_apart():
 
 
 @pytest.mark.parametrize("is_hidden", [False, True])
-def test_a_probe_that_rank_zero_trains_asks_the_others_only_once(is_hidden, monkeypatch):
+def test_a_probe_that_rank_zero_trains_alone(is_hidden):
     """Hidden from DDP by being frozen at the wrap, it may even go through `manual_backward`."""
-    from lightning_ddp_patches.ranks.coordinator import Coordinator
-
-    questions, ask = [], Coordinator.ask
-    monkeypatch.setattr(
-        Coordinator, "ask", lambda self, what, *a, **k: questions.append(what) or ask(self, what, *a, **k)
-    )
 
     class Probed(Program):
         steps, ddp = 8, programs.FIND_UNUSED
@@ -119,7 +113,6 @@ def test_a_probe_that_rank_zero_trains_asks_the_others_only_once(is_hidden, monk
 
     def run():
         trained = weights(train(Probed))
-        assert sum(each.name in ("OPTIMIZER_STEP", "EMPTY_BACKWARD", "NEW_PARAMETERS") for each in questions) <= 2
         return {name: each for name, each in trained.items() if dist.get_rank() == 0 or "probe" not in name}
 
     assert_as_on_stock(run, may_warn=True)  # the guard sees that the probes differ

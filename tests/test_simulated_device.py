@@ -5,7 +5,9 @@ from functools import partial
 
 import pytest
 import pytorch_lightning as pl
+import torch
 from harness import device_cases, programs
+from harness.jobs import failure
 from harness.program import build, fit, mismatch, module_for, naive, train, weights
 from harness.ranks import SIMULATED, launch
 from harness.releases import TORCH
@@ -80,6 +82,17 @@ def on_the_host(model):
 
 def test_uneven_shards():
     device_cases.assert_uneven_shards_right(on_the_device)
+
+
+def test_uneven_shards_with_a_collective_in_the_step_get_their_error():
+    class Gathers(device_cases.Uneven):
+        def training_step(self, ids, index):
+            total = ids.float().sum()
+            torch.distributed.all_reduce(total)
+            self.notes["totals"].append(total.item())  # where the host is stuck, on such a group
+            return super().training_step(ids, index)
+
+    assert "training_step has a collective of its own" in failure(Gathers, backend=SIMULATED)
 
 
 def test_logged_values():

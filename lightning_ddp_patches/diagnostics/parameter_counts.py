@@ -52,7 +52,7 @@ class ParameterCounts(FitListener):
         everyone = None
         if self._fit and not self._fit.is_interrupted:
             coordinator = self._fit.coordinator
-            if coordinator.ask(Topic.CHECK, "the parameter report").all_came:
+            if coordinator.ask(Topic.REPORT).all_came:
                 everyone = reduce(_merge, (each.value for each in coordinator.gather(mine)))
         owners: dict[int, list[str]] = {}
         for number, optimizer in enumerate(map(unwrap_optimizer, self._trainer.optimizers)):

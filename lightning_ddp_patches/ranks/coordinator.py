@@ -19,7 +19,7 @@ from .appointments import Appointments
 from .board import Board
 from .collectives import Alike, Collectives, Held
 from .masks import lowest_of
-from .positions import Answer, Question, StepId, Topic
+from .positions import TOPICS_BEFORE_BACKWARD, Answer, Question, StepId, Topic
 from .progress import Progress
 from .tallies import Tallies
 from .traffic import note_collective
@@ -167,7 +167,7 @@ class Coordinator:
                 return Answer((1 << self.size) - 1, True, merged, {})
         self._abstain()
         try:
-            answer = self._board.ask(question, tallies, stock_waits)
+            answer = self._board.ask(question, tallies, stock_waits or topic in TOPICS_BEFORE_BACKWARD)
         except TimedOut as error:
             raise RuntimeError(f"{error} That is the process group's time-out.") from None
         except RuntimeError:  # a rank has died, or has finished and taken the store with it

@@ -28,6 +28,7 @@ class Topic(enum.Enum):
     EPOCH_VALUES = "reducing an epoch's logged values"
     MONITOR = "following a monitored value"
     CHECK = "comparing weights"
+    REPORT = "making the parameter report"
     NEW_PARAMETERS = "training new parameters"
     STAND_BY = "standing by, with no data left"
     SKIPPED_BATCH = "skipping the batch"
@@ -41,6 +42,8 @@ class Topic(enum.Enum):
 
 
 _ORDER_OF_TOPICS = {topic: number for number, topic in enumerate(Topic)}
+# After these, stock would wait for the same ranks in the step's backward.
+TOPICS_BEFORE_BACKWARD = (Topic.CHECK, Topic.FIRST_BATCH, Topic.STAND_BY, Topic.SKIPPED_BATCH)
 
 
 class StepId(NamedTuple):

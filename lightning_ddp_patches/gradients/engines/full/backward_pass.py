@@ -25,7 +25,7 @@ class BackwardPass(Pass):
         self.reach: Reach | None = None  # None while the graph has not been walked
         self.plan: Plan | None = None
         self.arrivals: list[int] = []  # a slot for each gradient that has come
-        self.next_look = 1  # nothing can be due with fewer arrivals than this, so most gradients cost only an append
+        self.arrivals_awaited = 1  # nothing can be due with fewer, so most gradients cost only an append
         self.sent: list[Bucket] = []
         self.is_retry = False
         self.sits_out = False  # its loss is a placeholder
@@ -66,11 +66,11 @@ class BackwardPass(Pass):
             self.hold_buckets()
         return False
 
-    def look(self) -> None:
-        """When the arrivals have reached `next_look`."""
+    def send_full_buckets(self) -> None:
+        """When the arrivals have reached `arrivals_awaited`."""
         to_come = self._expected_count - len(self.arrivals)
         awaited = self._send_buckets(only_full=True) if self._sends_early else 0
-        self.next_look = len(self.arrivals) + min(awaited or to_come, to_come)
+        self.arrivals_awaited = len(self.arrivals) + min(awaited or to_come, to_come)
         if to_come <= 0:
             self.on_last_gradient()
 

@@ -156,8 +156,8 @@ class FullEngine(Engine):
         if backward:
             # In line, as one more call for each parameter shows in a step that is bound by the host.
             backward.arrivals.append(slot)
-            if len(backward.arrivals) >= backward.next_look:
-                backward.look()
+            if len(backward.arrivals) >= backward.arrivals_awaited:
+                backward.send_full_buckets()
         else:
             self.local.add_latest((slot,))
 

@@ -2,22 +2,19 @@
 
 import gc
 import os
-import socket
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import programs
 from harness.leftovers import growth_since, leftovers
-from harness.program import assert_as_on_stock, assert_right, batch, block, build, fit, module_for, train, weights
+from harness.program import assert_as_on_stock, assert_right, batch, block, build, fit, train, weights
 from harness.ranks import attempt, launch, switch
 from harness.releases import TORCH
-from lightning_ddp_patches.ranks.standings import Operation
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp, undo
-from lightning_ddp_patches.ranks import connecting
+from lightning_ddp_patches.ranks import coordinator
 
 
 class Samples(torch.utils.data.Dataset):
@@ -57,18 +54,6 @@ def test_a_worker_that_collects_an_earlier_wrapper():
     assert_as_on_stock(run, timeout=30)
 
 
-def test_a_worker_does_not_hide_its_ranks_death():
-    def run():
-        coordinator = connecting.connect(dist.distributed_c10d._get_default_group(), torch.device("cpu"))
-        if dist.get_rank() == 1:
-            if not os.fork():
-                time.sleep(60)
-            os._exit(0)
-        coordinator.vote(Operation.BACKWARD_END)
-
-    assert "lost the other ranks" in attempt(run, timeout=20)[0].error
-
-
 @pytest.mark.parametrize("program", [programs.Healthy, programs.Gan, programs.Ppo])
 def test_many_fits_leave_no_thread_socket_or_tensor(program):
     def run():
@@ -88,7 +73,12 @@ def test_no_key_stays_in_the_store(modes, monkeypatch):
 
     class Watched:
         def __init__(self, prefix, store):
-            self.store, self.delete_key = prefix_store(prefix, store), prefix_store(prefix, store).delete_key
+            self.store = prefix_store(prefix, store)
+            self.get, self.delete_key = self.store.get, self.store.delete_key
+
+        def set(self, key, value):
+            written.add((self.store, key))
+            self.store.set(key, value)
 
         def add(self, key, amount):
             written.add((self.store, key))
@@ -98,25 +88,13 @@ def test_no_key_stays_in_the_store(modes, monkeypatch):
         switch(modes[dist.get_rank()])
         dist.PrefixStore = lambda prefix, store: (Watched if "lightning" in prefix else prefix_store)(prefix, store)
         train(programs.Healthy), train(type("Sound", (programs.Ppo,), {"ddp": programs.STRICT}))
+        gc.collect()
         dist.barrier()
-        return len(written), [key for store, key in written if store.add(key, 0)]
+        return len(written), [key for store, key in written if store.compare_set(key, "none", "none") != b"none"]
 
     for rank in launch(run):
         assert rank.value[0] > 0
         assert rank.value[1] == []
-
-
-def test_a_late_first_batch_meets_no_time_out_of_ours(monkeypatch):
-    monkeypatch.setattr(connecting, "_SECONDS_TO_CONNECT", 2)
-
-    def how(program):
-        module = module_for(build(program))
-        samples = Samples(lambda index: time.sleep(4 * (index == 0 and dist.get_rank() == 2)))
-        type(module).train_dataloader = lambda self: torch.utils.data.DataLoader(samples)
-        return fit(None, module).program
-
-    for rank in assert_right(type("OnThree", (programs.Unfreezing,), {"ranks": 3, "steps": 4}), how):
-        assert not rank.said("lightning_ddp_patches")
 
 
 def the_one_warning(ranks):
@@ -158,29 +136,15 @@ def test_strict_makes_a_missing_package_an_error():
     assert "missing or switched off on rank 1" in attempt(on_rank(1, undo), mode="strict")[0].error
 
 
-def test_ranks_that_cannot_connect_all_stay_stock():
-    def no_route():
-        def refuse(*_):
-            raise OSError("no route")
+def test_a_store_that_fails_on_one_rank_leaves_all_stock():
+    def break_store():
+        def refuse(_):
+            raise RuntimeError("connection refused")
 
-        socket.create_connection = refuse
+        coordinator.store_for_threads = refuse
 
-    message = the_one_warning(assert_as_on_stock(on_rank(1, no_route), may_warn=True))
-    assert "rank 1 cannot connect to the others (OSError('no route')). Set GLOO_SOCKET_IFNAME" in message
-
-
-def test_a_connection_that_is_not_a_ranks_is_turned_away():
-    def knock_first():
-        dial = socket.create_connection
-
-        def after_a_stranger(address, timeout):
-            with dial(address, timeout) as stranger:
-                stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
-            return dial(address, timeout)
-
-        socket.create_connection = after_a_stranger
-
-    assert_as_on_stock(on_rank(1, knock_first))
+    message = the_one_warning(assert_as_on_stock(on_rank(1, break_store), may_warn=True))
+    assert "on rank 1, the job's store cannot be used (connection refused)" in message
 
 
 def test_what_only_one_rank_finds_odd_leaves_all_stock():
@@ -194,7 +158,6 @@ def test_what_only_one_rank_finds_odd_leaves_all_stock():
         assert "cannot serve this wrapper: on rank 1, DistributedDataParallel overrides forward" in rank.error
 
 
-def test_a_tree_of_several_levels(monkeypatch):
-    monkeypatch.setattr("lightning_ddp_patches.ranks.channel.FAN_OUT", 2)
+def test_five_ranks():
     for program in (programs.LayerDrop, programs.NoneOnOneRank, programs.BareBackward):
         assert_right(type("OnFive", (program,), {"ranks": 5}))
