@@ -8,7 +8,7 @@ from torch.utils import backend_registration
 
 from . import operators, pinning, timeline
 from .group import LikeNccl
-from .memory import NAME
+from .memory import NAME, is_on_device
 
 
 class DeviceModule(backend_registration._DummyBackendModule):
@@ -49,7 +49,15 @@ def set_up():
     # torch's own would go through C++, past the log.
     torch.accelerator.synchronize = timeline.synchronize
     torch.accelerator.current_stream = lambda device=None: Stream(NAME)
+    _copy_through_operators()
     return torch.device(NAME, 0)
+
+
+def _copy_through_operators():
+    """Copying and pickling would ask the device for a bare storage, which only C++ could allocate."""
+    deepcopy, reduce = torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__
+    torch.Tensor.__deepcopy__ = lambda self, memo: self.clone() if is_on_device(self) else deepcopy(self, memo)
+    torch.Tensor.__reduce_ex__ = lambda self, protocol: reduce(self.cpu() if is_on_device(self) else self, protocol)
 
 
 def trainer_arguments(package, strategy, ddp):
