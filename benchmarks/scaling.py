@@ -1,106 +1,95 @@
-"""What the full engine's vote costs as ranks are added: counted on real ranks, and simulated for 1,024. Linux only."""
+"""What an agreement costs as ranks are added: timed on real ranks, and simulated for 1,024. Linux only."""
 
-import os
+import math
 import random
 import statistics
 import sys
 import time
-from collections import Counter
-from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
-import marshal
 
 import torch
 import torch.distributed as dist
 from harness.ranks import launch
-from lightning_ddp_patches.ranks.bits import both_ways, mask_of, members_of
-from lightning_ddp_patches.ranks.channel import Channel, children_of, parent_of
-from lightning_ddp_patches.ranks.standings import Operation
-from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_patches import patch_ddp
 from lightning_ddp_patches.gradients.engines.full.votes import EndVote
+from lightning_ddp_patches.ranks.collectives import Alike, Collectives
 from lightning_ddp_patches.ranks.coordinator import Coordinator
+from lightning_ddp_patches.ranks.masks import mask_of
+from lightning_ddp_patches.ranks.positions import Position, Question, Report, Segment, Topic, settle
+from lightning_ddp_patches.ranks.tallies import tallies_of
 
-BLOCKS, STEPS = 8, 8
-
-
-def hops(size):
-    """Up from the deepest rank, and down again."""
-    depth, rank = 0, size - 1
-    while rank:
-        depth, rank = depth + 1, parent_of(rank)
-    return 2 * depth
+BLOCKS, STEPS, PARAMETERS = 8, 6, 1000
 
 
-def backwards(wrapper):
+def end_vote(rank):
+    """Of a rank that has touched other parameters than the rest."""
+    touched = mask_of(random.Random(rank).sample(range(PARAMETERS), PARAMETERS // 4))
+    return EndVote(touched, 0, 0, 0, 0, *[Alike(rank)] * 5, *[0] * 8)
+
+
+def seconds_of(action):
     dist.barrier()
     start = time.perf_counter()
     for _ in range(STEPS):
-        wrapper(torch.ones(4)).sum().backward()
+        action()
     return (time.perf_counter() - start) / STEPS
 
 
-def tiny_layer():
-    """The same ranks take turns at a stock wrapper and a patched one."""
-    stock, ours = (DistributedDataParallel(torch.nn.Linear(4, 4)) for _ in range(2))
-    descriptors = len(os.listdir("/proc/self/fd"))
-    patch_ddp(ours)
-    sockets = len(os.listdir("/proc/self/fd")) - descriptors
-    backwards(stock), backwards(ours)
-    seconds = [(backwards(ours), backwards(stock)) for _ in range(BLOCKS)]
+def real_ranks():
+    """For each block, the seconds of one bare all-reduce, a vote, a steady question and one through the store."""
+    rank, group = dist.get_rank(), dist.distributed_c10d._get_default_group()
+    coordinator, vote, value = Coordinator(group, torch.device("cpu")), end_vote(rank), tallies_of(value=rank)
 
-    sent, send = Counter(), Connection.send_bytes
-    Connection.send_bytes = lambda link, data: sent.update(messages=1, bytes=len(data)) or send(link, data)
-    backwards(ours)
-    return seconds, sockets, {name: count / STEPS for name, count in sent.items()}
+    def question(is_steady):
+        coordinator.progress.next_stage(is_in_batch=is_steady)
+        assert coordinator.ask(Topic.STEP_VALUE, "key", value).all_came
+
+    def block():
+        bare = seconds_of(lambda: dist.all_reduce(torch.zeros(1)))
+        voted = seconds_of(lambda: coordinator.vote(vote))
+        for _ in range(4):
+            question(is_steady=True)
+        start = time.perf_counter()  # no barrier, which would break the pattern
+        for _ in range(STEPS):
+            question(is_steady=True)
+        steady = (time.perf_counter() - start) / STEPS
+        return bare, voted, steady, seconds_of(lambda: question(is_steady=False))
+
+    return [block() for _ in range(BLOCKS)]
 
 
-class Stub:
-    """A link whose other end has always just spoken."""
-
-    def __init__(self, message):
-        self.recv_bytes, self.poll, self.send_bytes = (lambda: message), (lambda _: True), len
-
-
-def simulated_vote(size, parameters=1000):
-    """Seconds of Python on a rank with all its children, when every rank has touched other parameters."""
-
-    def vote(seed):
-        touched = mask_of(random.Random(seed).sample(range(parameters), parameters // 4))
-        return EndVote(touched, 0, 0, 0, 0, both_ways(seed), both_ways(seed), both_ways(0), 0, 0, 0, 0)
-
-    header = []
-    recorder = Stub(None)
-    recorder.send_bytes = lambda message: header.extend(marshal.loads(message)[0])
-    recorder.recv_bytes = lambda: marshal.dumps((tuple(header), {}))
-    Coordinator(Channel(1, size, recorder, []), None, None).vote(Operation.BACKWARD_END)
-    links = [Stub(marshal.dumps(((*header, *vote(rank)), {}))) for rank in (0, *children_of(1, size))]
-    coordinator, mine = Coordinator(Channel(1, size, links[0], links[1:]), None, None), vote(1)
-    start = time.perf_counter()
+def simulated(size):
+    """A vote's seconds of Python and its bytes, on a group that answers at once, and the seconds to settle."""
+    sent, done = [], SimpleNamespace(wait=lambda: None)
+    group = SimpleNamespace(rank=lambda: 1, size=lambda: size)
+    group.allreduce = lambda tensors, _: sent.append(tensors[0].numel()) or done
+    collectives, vote, start = Collectives(group, torch.device("cpu")), end_vote(1), time.perf_counter()
     for _ in range(200):
-        members_of(EndVote(*coordinator.vote(Operation.BACKWARD_END, *mine).words).dense)
-    return (time.perf_counter() - start) / 200, len(links), len(marshal.dumps(((*header, *mine), {})))
+        collectives.vote(vote)
+    voting = (time.perf_counter() - start) / 200
+    asking = Position(question=Question(Topic.EPOCH_END, None, Segment(), None))
+    reports, start = [Report(asking, {}, {}, tallies_of(value=rank)) for rank in range(size)], time.perf_counter()
+    assert settle(reports).all_came
+    return voting, sent[-1], time.perf_counter() - start
 
 
 def main():
-    print("| Ranks | Hops | Most sockets on a rank | Messages | Bytes a message | ms a backward | Stock | Ratio |")
-    print("| --- " * 8 + "|")
+    print("| Ranks | ms of a bare all-reduce | Vote | Question of every step | Question through the store |")
+    print("| --- " * 5 + "|")
     for size in map(int, sys.argv[1:] or (2, 4, 8, 16, 32)):
-        ranks = launch(tiny_layer, size, timeout=300, enable="full_engine")
-        times, sockets, sent = zip(*(rank.value for rank in ranks))
-        messages, total = (sum(each[name] for each in sent) for name in ("messages", "bytes"))
-        ours, stock = (1e3 * statistics.median(side) for side in zip(*times[0]))
-        ratio = statistics.median(mine / theirs for mine, theirs in times[0])
-        cells = f"{hops(size)} | {max(sockets)} | {messages:.0f} | {total / messages:.0f} | {ours:.1f} | {stock:.1f}"
-        print(f"| {size} | {cells} | {ratio:.2f} |", flush=True)
-    seconds, sockets, length = simulated_vote(1024)
-    print(
-        f"\n1,024 ranks, 1,000 parameters: {hops(1024)} hops, {sockets} sockets, {length} bytes, {1e3 * seconds:.2f} ms"
-    )
+        blocks = launch(real_ranks, size, timeout=500)[0].value
+        bare = 1e3 * statistics.median(block[0] for block in blocks)
+        ratios = [f"{statistics.median(block[kind] / block[0] for block in blocks):.1f}" for kind in (1, 2, 3)]
+        print(f"| {size} | {bare:.1f} | {' | '.join(ratios)} |", flush=True)
+    for size in (2, 1024):
+        voting, length, settling = simulated(size)
+        print(
+            f"\n{size} simulated ranks: a vote is one all-reduce of {length} bytes ({2 * math.ceil(math.log2(size))} "
+            f"hops on a tree), and {1e3 * voting:.2f} ms of Python. Settling a question takes {1e3 * settling:.1f} ms"
+        )
 
 
 if __name__ == "__main__":

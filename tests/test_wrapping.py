@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 
 import wrapt
 
@@ -32,11 +33,25 @@ def test_inherited_and_class_methods_are_wrapped_and_restored():
     assert dict(vars(Derived)) == before
 
 
-def test_one_object_is_wrapped_and_still_pickles():
-    wraps, chosen = Wraps(), Derived()
-    wraps.wrap_method(chosen, "value", doubling)
-    assert (chosen.value(), pickle.loads(pickle.dumps(chosen)).value()) == (2, 1)
+def test_one_object_is_wrapped_and_is_saved_without_the_wrapper():
+    wraps, chosen, before = Wraps(), Derived(), dict(vars(Derived))
+    wraps.wrap(chosen, "value", doubling)
+    assert (chosen.value(), Derived().value(), dict(vars(Derived))) == (2, 1, before)
+    assert not re.search(b"wrapt|lightning_ddp_patches", pickle.dumps(chosen))
+    for duplicate in (pickle.loads(pickle.dumps(chosen)), copy.deepcopy(chosen)):
+        assert (duplicate.value(), duplicate.value.__self__) == (1, duplicate)
     wraps.undo()
+    assert vars(chosen) == {}
+
+
+def test_wraps_that_are_undone_oldest_first_leave_nothing():
+    first, second, chosen = Wraps(), Wraps(), Derived()
+    first.wrap(chosen, "value", doubling)
+    second.wrap(chosen, "value", doubling)
+    first.undo()
+    assert chosen.value() == 2
+    second.undo()
+    assert vars(chosen) == {}
 
 
 def test_a_wrapped_bound_method_pickles_and_copies():

@@ -71,7 +71,7 @@ class SetEpoch(Patch):
         if fit.internals.loop.module_hooks != fit.internals.hooks:
             fit.wrap_target(fit.internals.loop.module_hooks, self._hook, self._until_told)
         for sampler in self._untold:
-            self._listening.wrap_method(sampler, "set_epoch", partial(self._hear, id(sampler)))
+            self._listening.wrap_in_class(sampler, "set_epoch", partial(self._hear, id(sampler)))
 
     def _hear(self, sampler: int, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._have_heard.add(sampler)

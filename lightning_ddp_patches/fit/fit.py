@@ -69,6 +69,7 @@ class Fit:
         self.trainer, self.package, self.internals, self.mode, self.patches = trainer, package, internals, mode, patches
         # Lightning finds these anew each time, which is too slow for every step.
         self.module, self._has_automatic = module_of(trainer), self.find(internals.automatic)
+        self._find_schedulers = attrgetter(internals.log.schedulers)
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
         self._done: set[Callable[..., None]] = set()
@@ -109,7 +110,12 @@ class Fit:
         return attrgetter(path)(self.trainer)
 
     def wrap(self, method: Method, wrapper: Wrapper, wraps: Wraps | None = None) -> None:
-        (wraps or self.wraps).wrap_method(self.find(method.holder), method.base.name, wrapper)
+        (wraps or self.wraps).wrap(self.find(method.holder), method.base.name, wrapper)
+
+    def wrap_callback(self, callback: Any, name: str, wrapper: Wrapper) -> None:
+        """A callback may save its `__dict__` as its state, so we stay out of that unless the method is the user's."""
+        is_inherited = name not in vars(callback) and is_lightnings(getattr(callback, name), self.package)
+        (self.wraps.wrap_in_class if is_inherited else self.wraps.wrap)(callback, name, wrapper)
 
     def wrap_target(self, target: Target, wrapper: Wrapper, wraps: Wraps | None = None) -> None:
         """For every trainer of the process."""
@@ -164,7 +170,7 @@ class Fit:
 
     def schedulers(self) -> list[dict[str, Any]]:
         """Lightning's record of each."""
-        return [each if isinstance(each, dict) else vars(each) for each in self.find(self.internals.log.schedulers)]
+        return [each if isinstance(each, dict) else vars(each) for each in self._find_schedulers(self.trainer)]
 
     def why_foreign(self) -> str | None:
         """Why this fit is none of our business, if it is not."""

@@ -48,7 +48,7 @@ class Meeting(FitListener):
 
     def call(self) -> None:
         fit = self._fit
-        self._at_barrier.wrap_method(fit.find(fit.internals.strategy), "barrier", self._barrier)
+        self._at_barrier.wrap(fit.find(fit.internals.strategy), "barrier", self._barrier)
         fit.cleanup.callback(self._at_barrier.undo)
         fit.add_listeners(self)
 

@@ -151,7 +151,7 @@ class ManualStepObserver(FitListener):
             self._wraps.undo()
             self._wraps = Wraps()
             for optimizer in optimizers:
-                self._wraps.wrap_method(optimizer, "step", self._step_of(optimizer))
+                self._wraps.wrap(optimizer, "step", self._step_of(optimizer))
             self._watched = _own_steps(optimizers)
 
     def _before_scaler(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

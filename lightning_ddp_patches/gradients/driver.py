@@ -49,7 +49,7 @@ class LightningDriver(Driver):
         # The outer one covers a strategy that goes around its precision plugin.
         for backward in {fit.internals.backward, fit.internals.inner_backward}:
             fit.wrap(backward, never_compiled(self._backward), self._wraps)
-        self._wraps.wrap_method(fit.trainer, "save_checkpoint", self._save_checkpoint)
+        self._wraps.wrap(fit.trainer, "save_checkpoint", self._save_checkpoint)
         fit.driver = self
 
     @override

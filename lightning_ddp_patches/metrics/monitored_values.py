@@ -52,7 +52,7 @@ class MonitoredValues(Patch):
             # With `file_exists`, Lightning broadcasts rank 0's answer.
             looks_for_itself = hasattr(callback, _FREE_NAME) and not hasattr(callback, "file_exists")
             if looks_for_itself and is_a(callback, "ModelCheckpoint", self.fit.package):
-                self.fit.wraps.wrap_method(callback, _FREE_NAME, self._free_name)
+                self.fit.wrap_callback(callback, _FREE_NAME, self._free_name)
 
     def _free_name(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Rank 0 must not write the file before all have looked, or a slow rank finds the name taken."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import operator
 import sys
+from types import ModuleType
 from typing import Any, Callable, Dict, Tuple
 
 import wrapt
@@ -25,7 +27,20 @@ class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[misc, type-arg,
 
 
 class _FunctionWrapper(wrapt.FunctionWrapper):  # type: ignore[misc, type-arg, unused-ignore]
+    """Pickles and copies as what it wraps, so an object that holds one is saved without us."""
+
     __bound_function_wrapper__ = _BoundWrapper
+    _self_is_on_object: bool
+    _self_active: list[bool]
+    _self_replaced: Any
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._self_is_on_object:
+            return operator.getitem, ([self.__wrapped__], 0)
+        return self.__qualname__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
 
 
 class Wraps:
@@ -41,6 +56,8 @@ class Wraps:
         inherited = [vars(holder)[name] for holder in holders if name in vars(holder)]
         original = inherited[0] if inherited else getattr(owner, name)
         replacement = _FunctionWrapper(original, wrapper, enabled=self._active)
+        replacement._self_is_on_object = not isinstance(owner, (type, ModuleType))
+        replacement._self_active, replacement._self_replaced = self._active, vars(owner).get(name, _INHERITED)
         self.replace(owner, name, replacement)
         return replacement
 
@@ -52,16 +69,13 @@ class Wraps:
             if module_name.startswith(package + ".") and getattr(other, "__dict__", {}).get(name) is original:
                 self.replace(other, name, replacement)
 
-    def wrap_method(self, instance: Any, name: str, wrapper: Wrapper) -> None:
-        """Wrap a method, overrides included, for one object. The object stays picklable."""
-        if name in vars(instance):
-            self.wrap(instance, name, wrapper)
-            return
+    def wrap_in_class(self, instance: Any, name: str, wrapper: Wrapper) -> None:
+        """For one object, on the class that defines the method. `wrap` would show in the object's `__dict__`."""
 
         def for_instance(wrapped: Any, caller: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return wrapper(wrapped, caller, args, kwargs) if caller is instance else wrapped(*args, **kwargs)
 
-        self.wrap(type(instance), name, for_instance)
+        self.wrap(next(base for base in type(instance).__mro__ if name in vars(base)), name, for_instance)
 
     def undo(self) -> None:
         # A wrapper that someone else has wrapped or copied since cannot be removed, so it goes inert.
@@ -70,6 +84,8 @@ class Wraps:
             owner, name, original, replacement = self._replaced.pop()
             if vars(owner).get(name) is not replacement:
                 continue
+            while isinstance(original, _FunctionWrapper) and not original._self_active:
+                original = original._self_replaced
             if original is _INHERITED:
                 delattr(owner, name)
             else:

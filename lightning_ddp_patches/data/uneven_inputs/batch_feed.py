@@ -83,4 +83,4 @@ class BatchFeed:
             fetcher.done = fetched.is_last
             return fetched.item
 
-        self._of_fetcher.wrap_method(fetcher, "__next__", next_batch)
+        self._of_fetcher.wrap_in_class(fetcher, "__next__", next_batch)

@@ -48,9 +48,9 @@ class StandIn:
         self.is_idle = is_idle
         if self._wraps is None:
             self._wraps = Wraps()
-            self._wraps.wrap_method(fit.module, "training_step", never_compiled(self._training_step))
+            self._wraps.wrap(fit.module, "training_step", never_compiled(self._training_step))
             if hasattr(fit.module, "training_step_end"):
-                self._wraps.wrap_method(fit.module, "training_step_end", self._training_step_end)
+                self._wraps.wrap(fit.module, "training_step_end", self._training_step_end)
             for target in {fit.internals.hooks, fit.internals.loop.module_hooks}:
                 fit.wrap_target(target, self._hook, self._wraps)
 

@@ -37,7 +37,7 @@ class BuffersDiffer(Comparison):
         self.note_not_checked("the buffers, which DDP did not broadcast")
         if wrapper.broadcast_buffers and not hasattr(wrapper, "buffer_hook"):
             self._wraps = Wraps()
-            self._wraps.wrap_method(wrapper, name_of_buffer_broadcast(wrapper), never_compiled(self._broadcast))
+            self._wraps.wrap(wrapper, name_of_buffer_broadcast(wrapper), never_compiled(self._broadcast))
 
     @override
     def on_batch_end(self) -> None:

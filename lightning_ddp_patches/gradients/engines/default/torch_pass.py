@@ -18,27 +18,28 @@ from ..parameter_index import ParameterIndex, Reach
 class TorchPass(Pass):
     """An armed one is torch's own backward. A held one runs unarmed, and the reducer gets its gradients afterwards."""
 
+    is_static = False  # the wrapper has `static_graph=True`
+    is_first = False  # of the wrapper's synchronising backwards
+    forwards = 0  # that would have armed the reducer, since the last of those
+    follows_local = False  # a local backward has run since then
+    is_armed = False
+    is_walked = False  # before it ran
+    has_reentered = False
+    evidence: Evidence | None = None  # on which all ranks have agreed in this backward's vote
+    collectives_before = 0
+    started_before: int | None = None  # `collectives_started`, if it is held
+    _hooks: contextlib.ExitStack | None = None
+    _reach: Reach | None = None
+    _is_listening = False
+
     def __init__(self, graph: Graph, sync_rule: SyncRule, has_company: bool, index: ParameterIndex) -> None:
         super().__init__(graph, sync_rule, has_company)
-        self.is_static = False  # the wrapper has `static_graph=True`
-        self.is_first = False  # of the wrapper's synchronising backwards
-        self.forwards = 0  # that would have armed the reducer, since the last of those
-        self.follows_local = False  # a local backward has run since then
-        self.is_armed = False
-        self.is_walked = False  # before it ran
-        self.has_reentered = False
-        self.evidence: Evidence | None = None  # on which all ranks have agreed in this backward's vote
         self.reached: list[int] = []  # slots that got a gradient, besides those that the graph shows
         self.marked: set[int] = set()  # slots that the reducer knows of, besides those that the graph shows
         self.unreached: set[int] = set()  # those of them that got no gradient from this backward
         self.absent: set[int] = set()  # those of them that had none at all
         self.late: dict[int, torch.Tensor] = {}  # gradients that the buckets did not carry
-        self.collectives_before = 0
-        self.started_before: int | None = None  # `collectives_started`, if it is held
-        self._hooks: contextlib.ExitStack | None = None
         self._index = index
-        self._reach: Reach | None = None
-        self._is_listening = False
         self._diverted: set[int] = set()
 
     @property
