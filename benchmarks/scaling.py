@@ -44,7 +44,7 @@ def real_ranks():
     coordinator, vote, value = Coordinator(group, torch.device("cpu")), end_vote(rank), tallies_of(value=rank)
 
     def question(is_steady):
-        coordinator.progress.next_stage(is_in_batch=is_steady)
+        coordinator.progress.next_stage(is_among_batches=is_steady)
         assert coordinator.ask(Topic.STEP_VALUE, "key", value).all_came
 
     def block():

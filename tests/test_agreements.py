@@ -44,7 +44,7 @@ def test_a_vote_and_a_gather():
 def test_a_rank_that_goes_to_a_collective_in_place_of_a_steady_question_is_not_awaited():
     def run():
         coordinator, means = connected(), []
-        coordinator.progress.next_stage(is_in_batch=True)
+        coordinator.progress.next_stage(is_among_batches=True)
         for step in range(8):
             if (step, rank()) != (5, 2):
                 answer = coordinator.ask(Topic.STEP_VALUE, "key", tallies_of(value=rank()))

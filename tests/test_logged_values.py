@@ -192,3 +192,44 @@ def test_a_metric_that_rank_zero_logs_and_all_ranks_compute():
 
     first, second = run(ByHand, timeout=20)
     assert (first["by hand"], second["by hand"], first["metrics"]) == ([4, 4], [4, 4], {"count": 4})
+
+
+@pytest.mark.skipif(not (1, 5) <= LIGHTNING < (2, 0), reason="only these log a dict by its parts")
+def test_the_parts_of_a_dict_in_another_order_on_each_rank():
+    class Part(str):
+        """As with each process's own hash seed."""
+
+        def __hash__(self):
+            return (self == "a") == rank()
+
+    class Nested(Job):
+        def training_step(self, ids, index):
+            self.log("both", {Part("a"): 1.0 + rank(), Part("b"): 10.0 + rank()}, sync_dist=True)
+            return super().training_step(ids, index)
+
+        def on_train_batch_end(self, *_):
+            self.notes["both"] = {str(key): float(each) for key, each in self.trainer.callback_metrics["both"].items()}
+
+    assert [each["both"] for each in run(Nested)] == [{"a": 1.5, "b": 10.5}] * 2
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="it keeps no totals")
+def test_a_rank_without_data_in_an_epoch_adds_nothing_from_the_last():
+    class Dwindling(Stream):
+        def __iter__(self):
+            return iter(self.samples.pop(0))
+
+    class Idles(Job):
+        epochs, shards = 2, False
+
+        def train_dataloader(self):
+            return DataLoader(Dwindling([[[0, 1], [2, 4]], [[8, 9], []]][rank()]))
+
+        def training_step(self, ids, index):
+            self.log("mean", ids.float().mean(), on_step=False, on_epoch=True, sync_dist=True)
+            return super().training_step(ids, index)
+
+        def on_train_end(self):
+            self.notes["mean"] = float(self.trainer.callback_metrics["mean"])
+
+    assert [each["mean"] for each in run(Idles, warns=True)] == [3, 3]

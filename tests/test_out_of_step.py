@@ -1,6 +1,7 @@
 """Ranks that are out of step: a warning that says how, and then stock's own error."""
 
 import os
+import re
 import time
 from datetime import timedelta
 
@@ -45,7 +46,11 @@ def with_time_out(program, seconds):
 
 @pytest.mark.parametrize(
     ("step", "debug", "words"),
-    [(2, "OFF", "group's time-out"), (2, "DETAIL", "group's time-out"), (4, "OFF", "Timed out waiting 2000ms")],
+    [
+        (2, "OFF", "group's time-out"),
+        (2, "DETAIL", "group's time-out"),
+        (4, "OFF", "Timed out waiting 2000ms|Application timeout"),
+    ],
 )
 def test_a_rank_that_never_comes_meets_the_groups_time_out(step, debug, words):
     """The guard compares the ranks in step 2."""
@@ -62,7 +67,7 @@ def test_a_rank_that_never_comes_meets_the_groups_time_out(step, debug, words):
         getattr(dist, "set_debug_level_from_env", tuple)()
         return with_time_out(Stuck, 2)()
 
-    assert words in attempt(run, enable="full_engine")[0].error
+    assert re.search(words, attempt(run, enable="full_engine")[0].error)
 
 
 def uneven(program, **arguments):

@@ -87,8 +87,8 @@ def test_steady_questions_become_appointments(accumulation):
         for turn, key in enumerate(["loss", "accuracy"] * accumulation):
             question = Question(Topic.STEP_VALUE, key, Segment(backwards, turn), None)
             kept.append(question == appointments.next)
-            appointments.learn(question, is_in_batch=True)
+            appointments.learn(question, is_among_batches=True)
     assert not kept[0]
     assert all(kept[len(kept) // 2 :])
-    appointments.learn(question, is_in_batch=False)
+    appointments.learn(question, is_among_batches=False)
     assert appointments.next is None

@@ -116,7 +116,7 @@ class SteadySteps(pl.Callback):
 
 def waits_in_steady_steps(program):
     module, watcher = module_for(build(program)), SteadySteps()
-    module.program.steps = FIRST_STEADY_STEP + STEADY_STEPS + 1
+    module.program.steps = FIRST_STEADY_STEP + STEADY_STEPS + 3  # the ranks meet when they fetch the last batch
     fit(program, module, callbacks=[watcher])
     return watcher.host_syncs, watcher.event_waits
 

@@ -25,7 +25,7 @@ def _show_batch(fit: Fit, args: tuple[Any, ...]) -> None:
 
 def _start_evaluation_batch(fit: Fit, args: tuple[Any, ...]) -> None:
     if fit.has_met:  # it is no stage, since a rank with more of these is not further on
-        fit.coordinator.progress.is_in_batch = True
+        fit.coordinator.progress.is_among_batches = True
     _show_batch(fit, args)
 
 
@@ -60,11 +60,11 @@ class StepTracker(FitListener):
         length = trainer.num_training_batches
         coordinator.epoch_length = int(length) if length < sys.maxsize else 0
         coordinator.progress.step = StepId(trainer.current_epoch, index)
-        coordinator.progress.next_stage(is_in_batch=True)
+        coordinator.progress.next_stage(is_among_batches=True)
 
     @override
     def on_batch_end(self) -> None:
-        self._fit.coordinator.progress.next_stage(is_in_batch=True)
+        self._fit.coordinator.progress.next_stage(is_among_batches=True)
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:

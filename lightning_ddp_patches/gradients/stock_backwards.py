@@ -30,8 +30,8 @@ class StockBackwards:
         fit, progress = self._fit, self._fit.coordinator.progress
         if not self._synchronises(args, kwargs.get("inputs")):
             return wrapped(*args, **kwargs)
-        progress.enter_backward()
-        progress.begin_backward()
+        progress.prepare_for_backward()
+        progress.commit_backward()
         progress.owes_buckets = True
         try:
             result = wrapped(*args, **kwargs)

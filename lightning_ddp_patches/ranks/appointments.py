@@ -27,11 +27,11 @@ class Appointments:
         self._last: Question | None = None
         self._turn = 0  # of the last, among the questions since a backward. Under accumulation that tells what follows
 
-    def learn(self, met: Question, is_in_batch: bool) -> None:
+    def learn(self, met: Question, is_among_batches: bool) -> None:
         """Every rank calls this alike."""
-        if not is_in_batch:
+        if not is_among_batches:
             self._last = self.next = None
-        if not is_in_batch or met.topic not in _TOPICS_OF_STEPS:
+        if not is_among_batches or met.topic not in _TOPICS_OF_STEPS:
             return
         last, self._last = self._last, met
         if last:

@@ -129,14 +129,14 @@ class Board:
             return [self._get(f"last{rank}") for rank in range(self._size)]
         return None
 
-    def close(self) -> None:
+    def close(self, is_failing: bool) -> None:
         """The last rank to leave deletes the keys."""
         self._stopped.set()
         # The garbage collector can end a wrapper on any thread, this one included.
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
         with contextlib.suppress(RuntimeError):  # the store may have gone, and an old one cannot delete
-            if self._progress.is_in_backward or self._progress.owes_buckets:
+            if is_failing:
                 self._read_news()
             self._say_goodbye()
             if self._store.add("left", 1) == self._size:

@@ -7,6 +7,7 @@ Where nobody should wait: the `bulletin`, which goes along with the next backwar
 
 from __future__ import annotations
 
+import logging
 import secrets
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..patching.messages import PREFIX, log
 from ..releases.pytorch import collectives_issued, counter_of, store_for_threads
 from .appointments import Appointments
 from .board import Board
@@ -47,7 +49,7 @@ class Bulletin:
 class _Presence(NamedTuple):
     question: Alike  # with the keys of its tallies
     tallies: Alike
-    is_in_batch: Alike
+    is_among_batches: Alike
 
 
 class CannotCoordinate(Exception):
@@ -62,6 +64,7 @@ class Coordinator:
         self.progress = Progress(group)
         self.bulletin = Bulletin()
         self.epoch_length = 0
+        self._level_of_loss = logging.WARNING  # until we have said that the other ranks cannot be reached
         self._appointments = Appointments()
 
         count_before = collectives_issued(group)
@@ -89,7 +92,7 @@ class Coordinator:
         if not is_failing:
             self._abstain()
         if self._board:
-            self._board.close()
+            self._board.close(is_failing)
         self._board = None
         self.progress.stop_watching()
         self._collectives.close()
@@ -101,7 +104,7 @@ class Coordinator:
     def leave_batches(self) -> None:
         """An epoch, an evaluation or training starts or ends. From here on, ranks can be far apart."""
         self._abstain()
-        self.progress.next_stage(is_in_batch=False)
+        self.progress.next_stage(is_among_batches=False)
 
     # Where every rank is sure to come.
 
@@ -170,7 +173,9 @@ class Coordinator:
             answer = self._board.ask(question, tallies, stock_waits or topic in TOPICS_BEFORE_BACKWARD)
         except TimedOut as error:
             raise RuntimeError(f"{error} That is the process group's time-out.") from None
-        except RuntimeError:  # a rank has died, or has finished and taken the store with it
+        except RuntimeError as error:  # a rank has died, or has finished and taken the store with it
+            log.log(self._level_of_loss, "%srank %d is %s alone: %s", PREFIX, self.rank, topic.value, error)
+            self._level_of_loss = logging.DEBUG
             return alone
         if answer.all_came:  # this vote also keeps that rank from finishing before all have read the answer
             self._note_meeting(question, self._collectives.vote(self._presence(question, {})))
@@ -191,7 +196,7 @@ class Coordinator:
 
     def _presence(self, question: Question, tallies: Tallies) -> _Presence:
         keys = [(key, tally.is_double) for key, tally in tallies.items()]
-        return _Presence(Alike.of((question, keys)), Alike.of(tallies), Alike(self.progress.is_in_batch))
+        return _Presence(Alike.of((question, keys)), Alike.of(tallies), Alike(self.progress.is_among_batches))
 
     def _add_up(self, mine: Tallies, are_alike: bool, with_extremes: bool) -> Tallies:
         if not are_alike:
@@ -204,7 +209,7 @@ class Coordinator:
 
     def _note_meeting(self, question: Question, presence: _Presence) -> None:
         self.progress.next_segment()
-        self._appointments.learn(question, presence.is_in_batch.is_unanimous and self.progress.is_in_batch)
+        self._appointments.learn(question, presence.is_among_batches.is_unanimous and self.progress.is_among_batches)
         self.progress.before_leaving = self._abstain if self._appointments.next else None
 
     def _abstain(self, is_for_channel: bool = False) -> None:

@@ -90,7 +90,7 @@ class Position(NamedTuple):
     has_ended: bool = False  # its training
     has_left: bool = False  # the fit
     waits_elsewhere: bool = False  # for a waiting rank, in `recv` or in a smaller group. Only `settle` can tell
-    notice: Any = None  # whatever else it wants the others to know
+    data_reach: Any = None  # how far its shard goes, for `uneven_inputs`
 
     def has_passed(self, question: Question) -> bool:
         if self.has_left or self.place.segment > question.segment:

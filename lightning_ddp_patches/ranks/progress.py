@@ -19,10 +19,10 @@ class Progress(Watcher):
     def __init__(self, group: Any) -> None:
         self.place = Place()  # replaced whole, because another thread reads it
         self.step = StepId()
-        self.is_in_batch = self.is_in_step = False
+        self.is_among_batches = self.is_in_step = False
         self.owes_buckets = False  # others wait in torch's reducer, from where they cannot say so
         self.has_ended = self.has_left = False
-        self.notice: Any = None
+        self.data_reach: Any = None
         # Both are set by the coordinator.
         self.before_leaving: Callable[[bool], None] | None = None  # the segment. It hears if that is for a channel
         self.on_move: Callable[[], None] | None = None
@@ -46,7 +46,7 @@ class Progress(Watcher):
             collectives_in_steps=self._collectives_in_steps,
             has_ended=self.has_ended,
             has_left=self.has_left,
-            notice=self.notice,
+            data_reach=self.data_reach,
         )
         return Report(position, dict(self._issued), dict(self._awaited), {})
 
@@ -54,8 +54,8 @@ class Progress(Watcher):
         segment, stage, point = self.place
         self.place = Place(segment, stage, point + 1)
 
-    def next_stage(self, is_in_batch: bool) -> None:
-        self.is_in_batch, self.place = is_in_batch, Place(self.place.segment, self.place.stage + 1)
+    def next_stage(self, is_among_batches: bool) -> None:
+        self.is_among_batches, self.place = is_among_batches, Place(self.place.segment, self.place.stage + 1)
         if self.on_move:
             self.on_move()
 
@@ -67,18 +67,19 @@ class Progress(Watcher):
         if self.on_move:
             self.on_move()
 
-    def enter_backward(self) -> None:
+    def prepare_for_backward(self) -> None:
+        """Of one that may synchronise. Its collectives are not counted."""
         if self.before_leaving:
             self.before_leaving(False)
         self.is_in_backward, self._thread_of_backward = True, threading.get_ident()
 
-    def begin_backward(self, sits_out: bool = False) -> None:
+    def commit_backward(self, sits_out: bool = False) -> None:
         """From here on the other ranks' gradients are awaited."""
         self._backward_began_at, self._sits_out = self.place, sits_out
-        self.wait_in_backward()
+        self.count_backward()
         note_collective(self._group, "backward", thread=self._thread_of_backward)  # for other wrappers' progress
 
-    def wait_in_backward(self) -> None:
+    def count_backward(self) -> None:
         self.place = Place(Segment(self.place.segment.backwards + 1))
         if self.on_move:
             self.on_move()

@@ -21,7 +21,7 @@ from ...releases.lightning import Internals, fit_targets
 from .batch_feed import BatchFeed, Fetch
 from .epoch import UnevenEpoch
 from .hand_over import HandOver
-from .stand_in import Notice, StandIn, cleared_gradients
+from .stand_in import DataReach, StandIn, cleared_gradients
 
 if TYPE_CHECKING:
     from ...gradients.engines.engine import Averaged
@@ -63,16 +63,16 @@ class UnevenInputs(Patch):
         epoch = self._epoch
         if epoch and epoch.is_uneven and not self.fit.is_automatic and self.fit.driver:
             progress, parameters = self.fit.coordinator.progress, self.fit.driver.engine.index.parameters
-            notice = progress.notice or Notice(0, -1)
+            reach = progress.data_reach or DataReach(0, -1)
             cleared = cleared_gradients({slot: each.grad for slot, each in parameters.items()})
-            progress.notice = notice._replace(cleared=cleared | (notice.cleared or 0))
+            progress.data_reach = reach._replace(cleared=cleared | (reach.cleared or 0))
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
         epoch, progress = self._epoch, self.fit.coordinator.progress
         if epoch and averaged.bulletin.uneven_epoch == epoch.number:
             epoch.note_uneven()
-            progress.notice = progress.notice and progress.notice._replace(cleared=None)
+            progress.data_reach = progress.data_reach and progress.data_reach._replace(cleared=None)
 
     @override
     def on_optimizer_stepped(self, optimizer: Any) -> None:

@@ -1,7 +1,7 @@
 """Fetches one epoch's batches so that it ends at the same batch on every rank.
 
 A rank at the end of its data asks whether another goes on. One that does need not come to that question, because its
-notice shows how far it has fetched. So an even epoch has two questions in all.
+position shows how far it has fetched. So an even epoch has two questions in all.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ...ranks.tallies import Tally, tallies_of
 from .. import loaders
 from ..loader_requests import changed
 from .batch_feed import Fetch, Fetched
-from .stand_in import Notice, StandIn
+from .stand_in import DataReach, StandIn
 from .stock_outcome import stock_finishes
 
 
@@ -31,7 +31,7 @@ class UnevenEpoch:
         self.count = first_index  # of batches so far
         self.real_batches: dict[int, int] = {}  # by rank, of those that ran out
         self._fit, self._stock, self._stand_in, self._on_uneven = fit, stock, stand_in, on_uneven
-        self._is_on: bool | None = None  # None before the first batch
+        self._evens_out: bool | None = None  # None before the first batch
         self._own_count = fit.trainer.num_training_batches
         self._own_batches = first_index
         self._has_more = True
@@ -51,15 +51,15 @@ class UnevenEpoch:
         self._on_uneven()
 
     def fetch(self) -> Fetched | None:
-        if self._is_on is False:
+        if self._evens_out is False:
             return self._stock()
         index = self.count
-        is_spent = not self._has_more or (self._is_on and index >= self._own_count)
+        is_spent = not self._has_more or (self._evens_out and index >= self._own_count)
         mine = None if is_spent else self._stock()
-        if self._is_on is None:
-            self._is_on = self._begin(mine)
-        if not self._is_on or not self._fit.in_lockstep:
-            self._is_on = False
+        if self._evens_out is None:
+            self._evens_out = self._begin(mine)
+        if not self._evens_out or not self._fit.in_lockstep:
+            self._evens_out = False
             self._changes.close()
             return mine
         if self.is_ending:
@@ -71,7 +71,7 @@ class UnevenEpoch:
         if index + 1 >= self._shortest_count:
             self.note_uneven()
         if self._has_more:
-            self._fit.coordinator.progress.notice = Notice(self.number, goes_on_after=index)
+            self._fit.coordinator.progress.data_reach = DataReach(self.number, goes_on_after=index)
         result = mine if self._has_more else self._at_end_of_data(mine, index)
         self.count += result is not None
         return result
@@ -113,15 +113,17 @@ class UnevenEpoch:
         tallies = {"has_batch": Tally.of(mine is not None), coordinator.rank: Tally.of(self._own_batches)}
         answer = coordinator.ask(Topic.NEXT_BATCH, (self.number, index), tallies, within_stage=True)
         has_batch = answer.tallies.pop("has_batch")
-        notices = [each.notice for each in answer.others if each.notice and each.notice.epoch == self.number]
-        another_goes_on = any(notice.goes_on_after >= index for notice in notices)
+        reaches = [
+            each.data_reach for each in answer.others if each.data_reach and each.data_reach.epoch == self.number
+        ]
+        another_goes_on = any(reach.goes_on_after >= index for reach in reaches)
         if not (another_goes_on or answer.all_came):  # the others have left this epoch in some other way
             return mine
         self.is_ending = not another_goes_on
         self.real_batches.update({rank: int(each.total) for rank, each in answer.tallies.items()})
         if another_goes_on or not has_batch.is_unanimous:
             self.note_uneven()
-        if not self.is_uneven or not (another_goes_on or has_batch.highest):
+        if not self.is_uneven or not (another_goes_on or has_batch.highest):  # even, or no rank has a batch
             return mine
         self._stand_in.start(is_idle=mine is None)
         return Fetched(mine.item if mine else _copy_of_nest(self._spare), self.is_ending)

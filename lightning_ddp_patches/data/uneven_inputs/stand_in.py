@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ...gradients.engines.engine import Engine
 
 
-class Notice(NamedTuple):
+class DataReach(NamedTuple):
     """What a rank that has data lets the others see."""
 
     epoch: int
@@ -81,7 +81,7 @@ class StandIn:
             self._stepped.clear()
             return wrapped(*args, **kwargs)
         if self._fit.is_automatic:
-            self._wait_for_others(Topic.SKIPPED_BATCH)
+            self._wait_for_others(Topic.SKIPPED_BATCH)  # `skipped_batch` then puts a loss in the place of None
         else:
             self._answer_manual_step()
         return None
@@ -99,8 +99,8 @@ class StandIn:
                 within_stage = position.question.stage is not None
                 coordinator.ask(Topic.OPTIMIZER_STEP, position.question.subject, mine, within_stage)
                 continue
-            if position.notice and position.notice.cleared is not None:
-                self._clear(driver.engine, members_of(position.notice.cleared))
+            if position.data_reach and position.data_reach.cleared is not None:
+                self._clear(driver.engine, members_of(position.data_reach.cleared))
             else:  # it is a bare backward, or that rank has yet to hear that this one has run out
                 stepped = [each for optimizer in self._stepped.values() for each in parameters_of(optimizer)]
                 self._clear(driver.engine, driver.engine.index.slots(stepped))

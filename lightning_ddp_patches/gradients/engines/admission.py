@@ -74,8 +74,12 @@ class Admission:
 
     def is_stirring(self) -> bool:
         """Whether an outsider is trainable, or was in a backward. Cheap, also for a large frozen model."""
+        self.note_unfrozen()
+        return self._is_open and self._is_stirring
+
+    def note_unfrozen(self) -> None:
         if not self._is_open:
-            return False
+            return
         if self._have_optimizers_changed():
             self._survey()
         if self._thaw_watch and self._thaw_watch.is_tripped:
@@ -83,7 +87,6 @@ class Admission:
             is_trainable = any(each is not None and each.requires_grad for each in watched)
             self._thaw_watch.is_tripped = is_trainable  # so that we look again
             self._is_stirring |= is_trainable
-        return self._is_stirring
 
     def close(self) -> None:
         if self._thaw_watch:

@@ -50,7 +50,7 @@ class Driver:
     def flush(self, only: Collection[int] | None = None) -> None:
         progress = self.engine.coordinator.progress
         with SignalsDeferred():
-            progress.enter_backward()
+            progress.prepare_for_backward()
             try:
                 averaged = self.on_either_engine(lambda engine: engine.flush(only))
             finally:
@@ -123,7 +123,7 @@ class _Call:
 
     def _begin_pass(self, driver: Driver, sync_rule: SyncRule, has_company: bool) -> None:
         self._entered.append(driver.engine.coordinator.progress)
-        self._entered[-1].enter_backward()
+        self._entered[-1].prepare_for_backward()
         self.passes[driver] = driver.on_either_engine(lambda engine: engine.begin(self._graph, sync_rule, has_company))
         self.passes[driver].on_last_gradient = self._queue_conclusion
         self._unconcluded.append(driver)

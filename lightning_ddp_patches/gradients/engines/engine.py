@@ -139,7 +139,7 @@ class Engine:
         raise NotImplementedError
 
     def before_local_backward(self, graph: Graph) -> None:
-        self.admission.is_stirring()  # a layer may be frozen again by the time that its gradient is due
+        self.admission.note_unfrozen()  # a layer may be frozen again by the time that its gradient is due
 
     def begin(self, graph: Graph, sync_rule: SyncRule, has_company: bool = False) -> Any:
         """Returns a `Pass`."""

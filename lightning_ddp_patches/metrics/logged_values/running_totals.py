@@ -18,8 +18,9 @@ from ..logbook import name_of_reduction
 from .reducing import REDUCTIONS, EpochValues, as_tensor
 from .step_values import StepValues
 
-# Points of an epoch's end, in order. Between the first two lies the end of each loader.
+# Points of an epoch's end, in order: an early read, the end of each loader (1 to 199), of all batches, of the hooks.
 _READ, _BATCHES_DONE, _HOOKS_DONE = 0, 200, 201
+_BEFORE_LIGHTNING_COMPUTES = (_READ, _HOOKS_DONE)
 
 
 class _Label(NamedTuple):
@@ -50,6 +51,8 @@ class RunningTotals:
         self._of_others: dict[int, dict[_Label, torch.Tensor]] = {}  # by collection
         self._computed_for_others: list[Any] = []  # metrics, which Lightning resets only where they were logged
         self._outdated: list[Any] = []  # those of an epoch that has ended
+        self._of_past_epoch: set[int] = set()  # ids of totals. A rank that logs nothing never has them reset
+        self._parts: dict[str, torch.Tensor] = {}  # of a dict that is being logged
         self._is_reading = False
         self._is_awaited = False  # by a rank that was at a later point when they last met
 
@@ -63,6 +66,7 @@ class RunningTotals:
 
     def _record(self, wrapped: Any, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         meta = metric.meta
+        self._of_past_epoch.discard(id(metric))
         if meta.on_epoch and (meta.sync.should or self._fit.internals.log.forces_sync or not metric.is_tensor):
             self._epoch_values.note_logged()
         if not (meta.on_step and meta.sync.should and self._is_ours(metric)) or not args or args[0].numel() != 1:
@@ -70,7 +74,7 @@ class RunningTotals:
         reduced: list[torch.Tensor] = []
 
         def sync(local: torch.Tensor) -> torch.Tensor:
-            reduced.append(self._step_values.reduce(meta.name, local, name_of_reduction(meta.sync.op)))
+            reduced.append(self._reduce_step_value(metric, local))
             return reduced[0]
 
         stock, meta.sync._fn = meta.sync._fn, sync
@@ -80,6 +84,20 @@ class RunningTotals:
             meta.sync._fn = stock
         if not reduced:  # 1.4 forgets to, if the value is also for the epoch
             metric._forward_cache = sync(metric._forward_cache)
+        return result
+
+    def _reduce_step_value(self, metric: Any, local: torch.Tensor) -> torch.Tensor:
+        name, reduction = metric.meta.name, name_of_reduction(metric.meta.sync.op)
+        nests = [each for each in self._fit.trainer._results.values() if isinstance(each, dict)]
+        nest, key = next(((nest, key) for nest in nests for key in nest if nest[key] is metric), ({}, None))
+        if not nest:
+            return self._step_values.reduce(name, local, reduction)
+        # Lightning visits a dict's parts in each process's hash order, so they are filled in when all have come.
+        result = self._parts[portable(key)] = local.detach().clone()
+        if len(self._parts) == len(nest):
+            parts, self._parts = self._parts, {}
+            for part in sorted(parts):
+                parts[part].copy_(self._step_values.reduce(f"{portable(name)}/{part}", parts[part], reduction))
         return result
 
     def _is_ours(self, metric: Any) -> bool:
@@ -107,6 +125,7 @@ class RunningTotals:
         results = self._fit.trainer._results
         if results is not None:
             self._reduce(results, _HOOKS_DONE)
+            self._of_past_epoch.update(map(id, self._totals(results).values()))
         self._outdated, self._computed_for_others = self._outdated + self._computed_for_others, []
         return wrapped(*args, **kwargs)
 
@@ -130,7 +149,7 @@ class RunningTotals:
     def _reduce(self, results: Any, point: int) -> None:
         if point != _READ:
             self._fit.coordinator.leave_batches()
-        is_after_batches = point not in (_READ, _HOOKS_DONE)
+        is_after_batches = point not in _BEFORE_LIGHTNING_COMPUTES
         must_come = self._is_awaited or (is_after_batches and self._epoch_values.are_expected(results.training))
         while self._meet(results, point, must_come):
             must_come = True
@@ -139,10 +158,10 @@ class RunningTotals:
         """One question. Returns whether some rank has yet to reach this point."""
         totals = self._totals(results)
         pending = {label for label, each in totals.items() if each._computed is None}
-        metrics = {} if point in (_READ, _HOOKS_DONE) else self._metrics(results)
+        metrics = {} if point in _BEFORE_LIGHTNING_COMPUTES else self._metrics(results)
         if not (pending or must_come or (metrics and self._fit.in_lockstep)):
             return False
-        if point in (_READ, _HOOKS_DONE):
+        if point in _BEFORE_LIGHTNING_COMPUTES:
             self._compute_the_rest(results, totals)
         mine: Tallies = {label: _tally_of(each, label) for label, each in totals.items()}
         mine.update(dict.fromkeys(metrics, Tally.of(0)))
@@ -163,7 +182,7 @@ class RunningTotals:
         places = [each for key, each in answer.tallies.items() if isinstance(key, _PlaceOfMetric)]
         if points.is_unanimous and not all(each.ranks == points.ranks and each.is_unanimous for each in places):
             self._compute_unlike_metrics(results, metrics, tallies)
-        if points.lowest == _READ and point not in (_READ, _HOOKS_DONE):
+        if points.lowest == _READ and point not in _BEFORE_LIGHTNING_COMPUTES:
             self._compute_the_rest(results, totals)
         return points.lowest < point
 
@@ -206,6 +225,7 @@ class RunningTotals:
             _label_of(results, key, part, each): each
             for key, part, each in _epoch_entries(results)
             if (each.meta.sync.should or forces_sync) and self._is_ours(each) and each.value.numel() == 1
+            if each._computed is None or id(each) not in self._of_past_epoch
         }
 
     def _metrics(self, results: Any) -> dict[_Label, Any]:

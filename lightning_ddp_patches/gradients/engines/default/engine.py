@@ -116,7 +116,7 @@ class TorchEngine(Engine):
         # The reducer would pass over what a local backward has given to a parameter that this one leaves out.
         if not self._outlook.is_calm(backward) or self._completion.seldom_used.reached:
             return None
-        self.coordinator.progress.enter_backward()
+        self.coordinator.progress.prepare_for_backward()
         self._announce_backward()
         backward.collectives_before = self.coordinator.count_collectives()
         backward.state, self._is_running = State.COMMITTED, True
@@ -141,12 +141,13 @@ class TorchEngine(Engine):
     @override
     def send_rest(self, backward: TorchPass) -> None:
         self._is_running = False
-        after_all = self._completion.seldom_used.reached
-        if after_all and not backward.is_walked:
-            backward.unreached -= after_all
-            backward.absent -= after_all
+        used_after_all = self._completion.seldom_used.reached
+        if used_after_all and not backward.is_walked:
+            backward.unreached -= used_after_all
+            backward.absent -= used_after_all
         if backward.unreached and not backward.is_walked:
             self._completion.rescue_unheard(backward)
+        # A healthy backward ends here, since torch has finished by itself.
         if not (backward.is_walked or backward.has_reentered) and backward.is_armed and self._reducer.is_finished():
             self._outlook.note_armed_backward(self.coordinator.count_collectives() - backward.collectives_before)
             return
@@ -184,7 +185,7 @@ class TorchEngine(Engine):
         holdings = holdings_of(backward, self._parts)
         self.local.clear()
         self._completion.seldom_used.reached.clear()
-        # One that torch has left without a gradient is known to have none on any rank.
+        # An unreached parameter with a gradient may hold a real mean, or only zeros. The notices tell which.
         is_in_doubt = bool(holdings and self.index.with_gradient(backward.unreached))
         is_surprised = self.admission.is_stirring() or backward.is_first or is_in_doubt or bool(backward.late)
         unreached = mask_of(backward.unreached)
@@ -306,7 +307,7 @@ class TorchEngine(Engine):
 
     def _announce_backward(self) -> None:
         self._has_committed = self.coordinator.progress.owes_buckets = True
-        self.coordinator.progress.begin_backward()
+        self.coordinator.progress.commit_backward()
 
     def _vote(self, backward: TorchPass, wants_to_hold: bool) -> bool:
         evidence = self._outlook.evidence if self._is_first else None

@@ -36,8 +36,8 @@ class TorchPass(Pass):
         super().__init__(graph, sync_rule, has_company)
         self.reached: list[int] = []  # slots that got a gradient, besides those that the graph shows
         self.marked: set[int] = set()  # slots that the reducer knows of, besides those that the graph shows
-        self.unreached: set[int] = set()  # those of them that got no gradient from this backward
-        self.absent: set[int] = set()  # those of them that had none at all
+        self.unreached: set[int] = set()  # marked ones that got no gradient from this backward
+        self.absent: set[int] = set()  # unreached ones whose `grad` was None
         self.late: dict[int, torch.Tensor] = {}  # gradients that the buckets did not carry
         self._index = index
         self._diverted: set[int] = set()

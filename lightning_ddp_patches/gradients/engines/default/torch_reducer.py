@@ -72,7 +72,7 @@ class TorchReducer:
         return self._markers[slot].grad_fn.next_functions[0][0]
 
     def arm(self) -> None:
-        """For the next backward. With `find_unused_parameters` it searches what we give it, and finds them all."""
+        """For the next backward. The marker reaches every parameter, so torch's search finds none unused."""
         self._prepare(self._reducer, [self._marker_of_all])
 
     def arm_to_search(self, roots: Sequence[Any], slots: Collection[int]) -> None:
@@ -107,7 +107,7 @@ class TorchReducer:
         self.has_rebuilt |= self._rebuild(self._reducer)
 
     def is_finished(self) -> bool:
-        """Or not begun. Like `rebuild_buckets`, because that is the one way to ask on every torch."""
+        """Or not begun. The one way to ask on every torch is `rebuild_buckets`, which may be a collective once."""
         try:
             self.rebuild_buckets()
         except RuntimeError as error:

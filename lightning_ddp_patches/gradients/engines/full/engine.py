@@ -105,7 +105,7 @@ class FullEngine(Engine):
     def finish(self, backward: BackwardPass) -> Averaged:
         """Agree on what backward really touched, send what the plan missed, and write the averages."""
         self._suspended = None
-        self.coordinator.progress.wait_in_backward()  # so that a rank whose backward has raised need not wait for us
+        self.coordinator.progress.count_backward()  # so that a rank whose backward has raised need not wait for us
         for bucket in backward.sent if self.transport.hook else ():
             bucket.wait()  # a hook may start further collectives, which the vote must not come between
         with phase("end_vote"):
@@ -182,7 +182,7 @@ class FullEngine(Engine):
     def _announce_backward(self, sits_out: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self.coordinator.progress.begin_backward(sits_out)
+            self.coordinator.progress.commit_backward(sits_out)
 
     # Moving or casting a parameter gives it a new accumulator, whose gradients come without our hook.
 
