@@ -16,6 +16,7 @@ from .gradients.skipped_batch import SkippedBatch
 from .gradients.spawn_memory import SpawnMemory
 from .metrics.logged_values import LoggedValues
 from .metrics.monitored_values import MonitoredValues
+from .metrics.progress_bar import ProgressBar
 from .metrics.stop_together import StopTogether
 
 PATCHES: list[type[Patch]] = [
@@ -32,6 +33,7 @@ PATCHES: list[type[Patch]] = [
     LoggedValues,
     MonitoredValues,
     StopTogether,
+    ProgressBar,
     RankSeeds,
     KeepOrder,
     ExactEvaluation,

@@ -9,13 +9,11 @@ import torch
 
 from . import __version__
 from .catalogue import PATCHES
-from .diagnostics.desync import DesyncDetector
 from .diagnostics.guard import checks_of
-from .diagnostics.unused import UnusedParameters
 from .diagnostics.verdict import Verdict
 from .fit.fit import Fit, hook_call, identity, is_ordinary_ddp, running_fits
 from .fit.listener import FitListener
-from .fit.meeting import Meeting, SetupRollCall
+from .fit.meeting import Meeting, at_setup
 from .fit.observers import MOMENT_OF_HOOK, BackwardObserver, EpochObserver, ManualStepObserver, StepTracker
 from .gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, PatchState
 from .gradients.engine_setup import EngineSetup
@@ -41,7 +39,6 @@ class Installation:
         self._settings_in_words = repr(
             (__version__, self.settings.mode, self._names, FULL_ENGINE in self.settings.enabled)
         )
-        self._setup = SetupRollCall(self._settings_in_words)
 
     def apply(self) -> None:
         mode, gate = self.settings.mode, self.gate
@@ -101,15 +98,15 @@ class Installation:
             fit = running_fits.get(identity(trainer))
             if fit:
                 MOMENT_OF_HOOK[name](fit, arguments)
-        elif name == "setup" and self._may_tune(trainer):
-            self._setup.before_barrier(trainer)
+        elif name == "setup" and self._meets_at_setup(trainer):
+            at_setup.answer(trainer, self._settings_in_words)
         elif name == "on_fit_start":
-            self._setup.after_barrier(trainer)
+            at_setup.attendance(trainer)
         return wrapped(*args, **kwargs)
 
-    def _may_tune(self, trainer: Any) -> bool:
+    def _meets_at_setup(self, trainer: Any) -> bool:
         internals = self.gate.internals
-        if not (internals and internals.tunes_in_hooks and trainer.state.fn == "fit"):
+        if not (internals and internals.meets_at_setup and trainer.state.fn == "fit"):
             return False
         return is_ordinary_ddp(trainer, self.gate.package, internals)
 
@@ -130,8 +127,7 @@ class Installation:
         with fit, verdict:
             reason = "it runs on one device" if is_alone else fit.why_foreign()
             if not reason:
-                at_setup = self._setup.attendances.get(trainer)
-                Meeting(fit, self._settings_in_words, at_setup, lambda: self._listeners(fit, verdict)).call()
+                Meeting(fit, self._settings_in_words, lambda: self._listeners(fit, verdict)).call()
             elif fit.mode == "audit":
                 verdict.not_checked["all"] = f"anything, because {reason}"
             elif trains:
@@ -152,7 +148,5 @@ class Installation:
             EpochObserver(fit),
             BackwardObserver(fit),
             ManualStepObserver(fit),
-            DesyncDetector(fit),  # before the checks, which would find ranks out of step only as absent
-            UnusedParameters(fit),
             *checks_of(fit, verdict),
         ]

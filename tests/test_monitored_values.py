@@ -155,9 +155,44 @@ def test_a_key_of_the_users_own_class(key):
 @pytest.mark.skipif(LIGHTNING[:2] == (1, 4), reason="it multiplies a sum by the batch size")
 def test_sums_that_are_equal_by_chance():
     class Counts(Monitored):
-        values, reduce_fx, epochs, shards = ([3, 2], [3, 3]), staticmethod(torch.sum), 2, True
+        values, reduce_fx, epochs, shards = ([2, 3], [3, 3]), staticmethod(torch.sum), 2, True
 
         def val_dataloader(self):
             return DataLoader([0, 1])
 
-    assert [each["seen"] for each in run(Counts)] == [[6, 5]] * 2
+    assert [each["seen"] for each in run(Counts)] == [[5, 6]] * 2
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="it has no rank_zero_only")
+def test_a_value_that_is_rank_zeros_alone():
+    class Scores(Monitored):
+        def validation_step(self, batch, index):
+            pass
+
+        def on_validation_epoch_end(self):
+            self.log("value", float(self.values[0][self.current_epoch]) if rank() == 0 else 0.0, rank_zero_only=True)
+
+    assert [each["seen"] for each in run(Scores)] == [[4, 2, 5, 5]] * 2
+
+
+@pytest.mark.skipif(LIGHTNING[:2] == (1, 4), reason="it multiplies a sum by the batch size")
+def test_a_sum_on_which_the_ranks_have_always_agreed_is_left():
+    class Counts(Monitored):
+        values, reduce_fx, epochs, shards = ([3, 2], [3, 2]), staticmethod(torch.sum), 2, True
+
+        def val_dataloader(self):
+            return DataLoader([0, 1])
+
+    assert run(Counts) == run(Counts, mode="off")
+
+
+def test_a_numpy_value():
+    class Scores(Monitored):
+        epochs = 2
+
+        def log(self, name, value, **_):
+            super().log(name, numpy.float64(value), prog_bar=True)
+
+    if (1, 0, 4) <= LIGHTNING < (1, 4):
+        pytest.skip("stock cannot take the mean of those")
+    assert [each["seen"] for each in run(Scores)] == [[4, 2.75]] * 2

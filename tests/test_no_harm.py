@@ -143,3 +143,40 @@ def test_one_rank_alone():
         lambda: mismatch(naive(programs.CheckpointedGan), weights(fit(programs.CheckpointedGan).program)), 1
     )
     assert rank.value == []
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 3), reason="it steps a manual job's schedulers itself")
+def test_no_class_of_the_users_is_changed_and_their_objects_are_saved_without_us():
+    class Descent(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    class Plateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
+        def step(self, metrics):
+            self.seen = float(metrics)
+
+    class Stopping(pl.callbacks.EarlyStopping):
+        def on_validation_end(self, *_):
+            pass
+
+    class Own(jobs.Job):
+        is_manual = True
+
+        def options(self):
+            return {"callbacks": [Stopping("none", strict=False)]}
+
+        def configure_optimizers(self):
+            optimizer = Descent(self.parameters(), 0.1)
+            self.plateau = Plateau(optimizer)
+            return [optimizer], [{"scheduler": self.plateau, "monitor": "none"}]
+
+        def training_step(self, ids, index):
+            self.manual_backward(self.loss(ids))
+            self.optimizers().step()
+            self.plateau.step(float(jobs.rank()))
+            methods = [each for kind in (Descent, Plateau, Stopping, Own) for each in vars(kind).values()]
+            self.notes["wrapped"] += [each for each in methods if isinstance(each, wrapt.ObjectProxy)]
+            self.notes["state"] = {key: each for key, each in self.plateau.state_dict().items() if callable(each)}
+            self.notes["seen"] = self.plateau.seen
+
+    assert [(each["wrapped"], each["state"], each["seen"]) for each in jobs.run(Own)] == [([], {}, 0.5)] * 2

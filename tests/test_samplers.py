@@ -130,6 +130,109 @@ def test_whole_batches_are_dealt_in_their_order(batch_sampler, right):
     assert_as_replay(Job, notes)
 
 
+def batches_of(notes):
+    return [ids for step in epochs_of(notes)[0] for ids in step]
+
+
+@pytest.mark.parametrize(
+    ("count", "drop_last", "right"),
+    [
+        (12, False, [[11, 10, 9], [8, 7, 6], [5, 4, 3], [2, 1, 0]]),
+        (7, False, [[6, 5, 4], [3, 2, 1], [0], [6, 5, 4]]),
+        (10, False, [[9, 8, 7], [6, 5, 4], [3, 2, 1], [0]]),
+        (10, True, [[9, 8, 7], [6, 5, 4], [3, 2, 1], [9, 8, 7]]),
+        (2, False, [[1, 0], [1, 0]]),
+    ],
+)
+def test_a_sampler_is_dealt_in_the_batches_that_one_device_has(count, drop_last, right):
+    sampler = Custom(lambda: range(count - 1, -1, -1), count)
+    assert batches_of(run(job_of(lambda: DataLoader(SAMPLES, 3, sampler=sampler, drop_last=drop_last)))) == right
+
+
+@pytest.mark.parametrize(("enable", "last"), [("", [[4, 3, 2], [1, 0, 12]]), ("exact_evaluation", [[4, 3, 2], [1, 0]])])
+def test_an_evaluation_has_whole_batches_but_no_more_repeats_than_on_stock(enable, last):
+    class Validates(Job):
+        def val_dataloader(self):
+            return DataLoader(SAMPLES, 4, sampler=Custom(lambda: range(12, -1, -1), 13))
+
+        def validation_step(self, ids, index):
+            self.notes["validation"].append(ids.tolist())
+
+    first, second = (each["validation"] for each in run(Validates, enable=enable))
+    assert (first, second) == ([[12, 11, 10, 9], last[0]], [[8, 7, 6, 5], last[1]])
+
+
+class Iterations(data.BatchSampler):
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        samples = itertools.chain.from_iterable(itertools.repeat(self.sampler))
+        return (list(itertools.islice(samples, self.batch_size)) for _ in range(len(self)))
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 3), reason="stock does not build a batch sampler again")
+def test_a_batch_sampler_with_a_fixed_number_of_iterations_keeps_it():
+    job = job_of(lambda: DataLoader(SAMPLES, batch_sampler=Iterations(data.SequentialSampler(SAMPLES), 2, False)))
+    notes = run(job)
+    assert (notes, len(notes[0]["steps"])) == (run(job, mode="off"), 6)
+
+
+def test_one_that_ignores_its_sampler_is_dealt():
+    class Ignoring(data.BatchSampler):
+        def __len__(self):
+            return 8
+
+        def __iter__(self):
+            return ([n, n + 8] for n in range(8))
+
+    job = job_of(lambda: DataLoader(SAMPLES, batch_sampler=Ignoring(data.SequentialSampler(SAMPLES), 2, False)))
+    assert batches_of(run(job)) == [[n, n + 8] for n in range(8)]
+
+
+def with_attributes(sampler, **attributes):
+    vars(sampler).update(attributes)
+    return sampler
+
+
+@pytest.mark.parametrize(
+    "attributes", [lambda: {"rank": rank(), "world_size": 2}, lambda: {"sampler": data.DistributedSampler(SAMPLES)}]
+)
+def test_a_sampler_that_only_looks_as_if_it_shards_is_dealt(attributes):
+    job = job_of(loader_of(lambda: with_attributes(InPlace(), **attributes())))
+    assert sorted(orders(run(job))[0]) == SAMPLES
+
+
+def test_shards_that_overlap():
+    def repeated_augmentation():
+        return with_attributes(Custom(lambda: [n // 3 for n in SAMPLES][rank() :: 2], 8), process=rank())
+
+    assert sorted(orders(run(job_of(loader_of(repeated_augmentation))))[0]) == [n // 3 for n in SAMPLES]
+
+
+class ByKey(data.Dataset):
+    def __init__(self, keys):
+        self.numbers = {key: number for number, key in enumerate(keys)}
+
+    def __getitem__(self, key):
+        return self.numbers[key]
+
+    def __len__(self):
+        return len(self.numbers)
+
+
+@pytest.mark.parametrize("shards_itself", [False, True])
+@pytest.mark.parametrize("make_key", [lambda n: 2**62 + n, "image-{}".format, lambda n: (n, 224)])
+def test_an_index_is_any_key(make_key, shards_itself):
+    keys = [make_key(n) for n in SAMPLES]
+
+    def make_loader():
+        unseedable = Custom(lambda: random.Random(os.urandom(8)).sample(keys, 16))
+        return DataLoader(ByKey(keys), 2, sampler=Custom(lambda: keys[rank() :: 2], 8) if shards_itself else unseedable)
+
+    assert sorted(orders(run(job_of(make_loader)))[0]) == SAMPLES
+
+
 class OwnShard(Custom):
     def __init__(self):
         super().__init__(lambda: SAMPLES[self.rank :: self.num_replicas], 8)

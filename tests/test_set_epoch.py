@@ -1,4 +1,4 @@
-"""Every sampler hears each epoch once, unless someone else tells it."""
+"""A sampler whose order would repeat hears the epoch, unless someone else tells it."""
 
 import pytest
 from harness.jobs import SAMPLES, Job, checkpoints, orders, rank, run
@@ -6,15 +6,20 @@ from harness.releases import LIGHTNING
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 
+def turned(epoch):
+    return SAMPLES[epoch:] + SAMPLES[:epoch]
+
+
 class Listening:
     def __init__(self, heard):
-        self.heard = heard
+        self.heard, self.epoch = heard, 0
 
     def set_epoch(self, epoch):
         self.heard.append(epoch)
+        self.epoch = epoch
 
     def __iter__(self):
-        return iter(SAMPLES)
+        return iter(turned(self.epoch))
 
     def __len__(self):
         return len(SAMPLES)
@@ -22,7 +27,7 @@ class Listening:
 
 class ListeningBatches(Listening):
     def __iter__(self):
-        return ([each] for each in SAMPLES)
+        return ([each] for each in turned(self.epoch))
 
 
 class Passing(BatchSampler):
@@ -54,7 +59,9 @@ def test_a_sampler_hears_each_epoch_once(name, shards):
             return super().training_step(batch["only"] if name == "in a dict" else batch, index)
 
     Listens.shards = shards
-    assert [each["heard"] for each in run(Listens)] == [[0, 1, 2]] * 2
+    notes = run(Listens)
+    assert [each["heard"] for each in notes] in ([[1, 2]] * 2, [[0, 1, 2]] * 2)  # the first is Lightning's to tell
+    assert orders(notes if shards else notes[:1]) == [turned(epoch) for epoch in range(3)]
 
 
 class OwnShards(Job):
@@ -130,3 +137,80 @@ def test_a_sampler_that_the_users_hook_tells_hears_only_that(takes_more):
     if (1, 6, 5) <= LIGHTNING < (2, 0):
         pytest.skip("Lightning tells this one itself")
     assert [each["heard"] for each in run(Tells)] == [[10, 11]] * 2
+
+
+class Slotted:
+    __slots__ = ("epoch",)
+    __len__, __iter__ = Listening.__len__, ListeningBatches.__iter__
+
+    def __init__(self, _):
+        self.epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+class ItsOwnSampler(ListeningBatches):
+    def __init__(self, heard):
+        super().__init__(heard)
+        self.sampler = self
+
+
+class Resuming(ListeningBatches):
+    """Its state was loaded in the middle of epoch 0, and `set_epoch` would start that anew."""
+
+    start = 10
+
+    def set_epoch(self, epoch):
+        self.epoch, self.start = epoch, 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        return ([each] for each in turned(self.epoch)[start:])
+
+
+class Advancing(ListeningBatches):
+    def __iter__(self):
+        self.epoch += 3
+        return super().__iter__()
+
+
+def orders_with(make_sampler, hooks=(), **options):
+    class Own(Job):
+        epochs, shards = 3, False
+
+        def options(self):
+            return options
+
+        def train_dataloader(self):
+            self.batches = make_sampler(self)
+            return DataLoader(SAMPLES, batch_sampler=self.batches)
+
+    return orders(run(type("Own", (Own,), dict(hooks)))[:1])
+
+
+@pytest.mark.parametrize("kind", [Slotted, ItsOwnSampler])
+def test_a_sampler_with_slots_or_that_refers_to_itself(kind):
+    assert orders_with(lambda job: kind([])) == [turned(epoch) for epoch in range(3)]
+
+
+@pytest.mark.skipif(not (LIGHTNING >= (2, 0) or (1, 4) <= LIGHTNING < (1, 6, 5)), reason="Lightning tells this one")
+class TestWhatLightningDoesNotTell:
+    def test_an_epoch_that_is_set_where_the_loader_is_made(self):
+        def make(job):
+            sampler = ListeningBatches([])
+            sampler.set_epoch(5 + job.current_epoch)
+            return sampler
+
+        assert orders_with(make, reload_dataloaders_every_n_epochs=1) == [turned(5), turned(6), turned(7)]
+
+    def test_an_epoch_that_a_hook_keeps_at_zero(self):
+        hooks = {"on_train_epoch_start": lambda job: job.batches.set_epoch(0)}
+        assert orders_with(lambda job: ListeningBatches([]), hooks) == [SAMPLES] * 3
+
+    def test_a_sampler_that_is_resuming(self):
+        assert orders_with(lambda job: Resuming([])) == [SAMPLES[10:], turned(1), turned(2)]
+
+    def test_a_sampler_that_moves_on_by_itself(self):
+        seen = orders_with(lambda job: Advancing([]))
+        assert seen == [turned(seen[0][0] + 3 * epoch) for epoch in range(3)]

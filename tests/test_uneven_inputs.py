@@ -276,6 +276,67 @@ def test_max_steps_with_checkpoints_is_evened_out():
     assert_as_replay(job, notes)
 
 
+class EndsByItself(Uneven):
+    kind = "sized"
+
+    def on_train_batch_start(self, batch, index, *_):
+        return -1 if index == min(self.lengths) else None
+
+
+class TellsTheOthers(Uneven):
+    kind, was_told = "sized", False
+
+    def on_train_batch_start(self, *_):
+        flag = torch.zeros(1)
+        dist.all_reduce(flag)
+        self.was_told = bool(flag)
+        return -1 if self.was_told else None
+
+    def on_train_epoch_end(self, outputs=None):
+        if not self.was_told:
+            dist.all_reduce(torch.ones(1))
+
+
+class AveragesByItself(Manual):
+    def backward_of(self, loss, optimizer):
+        with self.trainer.model.no_sync():
+            manual_backward(self, loss, optimizer)
+
+    def on_train_epoch_end(self, outputs=None):
+        for parameter in self.parameters():
+            dist.all_reduce(parameter.data.div_(2))
+
+
+@pytest.mark.skipif(not (1, 6) <= LIGHTNING < (2, 5, 2), reason="stock does not finish these")
+@pytest.mark.parametrize("job", [EndsByItself, TellsTheOthers, AveragesByItself])
+def test_a_job_that_copes_by_itself_stays_stock(job):
+    assert run(job) == run(job, mode="off")
+
+
+def test_a_collective_at_each_batchs_start_is_joined_by_the_idle_rank():
+    job = variant(Uneven, on_train_batch_start=lambda *_: dist.broadcast(torch.ones(1), 0))
+    assert_as_replay(job, run_whole(job))
+
+
+def test_a_state_is_handed_over_in_place_and_in_its_memory_format():
+    class Convolving(Manual):
+        def make_net(self):
+            return torch.nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last)
+
+        def loss(self, ids):
+            return self.net(features(ids)[..., None, None] * torch.arange(9.0).view(3, 3)).pow(2).mean()
+
+        def on_train_batch_end(self, *_):
+            moment = self.trainer.optimizers[0].state[self.net.weight]["exp_avg"]
+            self.notes["moments"].append((moment.stride() == self.net.weight.stride(), moment.data_ptr()))
+
+    for lengths in ((5, 3), (3, 0)):
+        job = variant(Convolving, lengths=lengths)
+        notes = run_whole(job)
+        assert_as_replay(job, notes)
+        assert set(notes[1]["moments"]) == {(True, notes[1]["moments"][0][1])}
+
+
 def test_a_collective_of_the_users_gets_an_error_that_says_what_to_do():
     class Gathers(Uneven):
         def training_step(self, ids, index):

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 from torch.utils.data import DistributedSampler
 
 from .draws import Draw
 
 
+class Batching(NamedTuple):
+    """How a loader cuts its sampler's order into batches."""
+
+    size: int = 1
+    drops_last: bool = False
+
+
 class DealtSampler(DistributedSampler):  # type: ignore[misc, type-arg, unused-ignore]
-    """For releases that have no wrapper of their own for this sampler."""
+    """Deals samples in turn, where Lightning has no wrapper of its own that does."""
 
     def __init__(self, draw: Draw, stock: Any, shuffle: bool, pads: bool) -> None:
         super().__init__(range(0), stock.num_replicas, stock.rank, shuffle, stock.seed)
@@ -22,11 +29,9 @@ class DealtSampler(DistributedSampler):  # type: ignore[misc, type-arg, unused-i
 
     def __iter__(self) -> Iterator[Any]:
         draw = self.dataset
-        if draw.is_endless:
-            return deal(draw.stream(), self.rank, self.num_replicas, self._pads)
-        draw.reset()
-        if not self.shuffle or len(draw) < self.num_replicas:
-            return deal(iter(draw), self.rank, self.num_replicas, self._pads)
+        items = draw.next_pass()
+        if draw.is_endless or not self.shuffle or len(draw) < self.num_replicas:
+            return deal(items, self.rank, self.num_replicas, self._pads)
         self.num_samples = share_of(len(draw), self.rank, self.num_replicas, pads=True)
         self.total_size = self.num_samples * self.num_replicas
         return map(draw.__getitem__, itertools.islice(super().__iter__(), len(self)))
@@ -37,22 +42,69 @@ class DealtSampler(DistributedSampler):  # type: ignore[misc, type-arg, unused-i
             self.dataset._sampler.set_epoch(epoch)
 
 
-class _StandIn:
-    """Shows the attributes of the sampler that it stands in for."""
+class TrainingBatches(DealtSampler):
+    """Deals the runs of samples that one device would have had as batches."""
 
-    sampler: Any
+    def __init__(self, draw: Draw, stock: Any, batching: Batching) -> None:
+        super().__init__(draw, stock, shuffle=False, pads=True)
+        self._batching = batching
+
+    def __len__(self) -> int:
+        samples, size = len(self.dataset), self._batching.size
+        batches = samples // size if self._batching.drops_last else -(-samples // size)
+        mine = share_of(batches, self.rank, self.num_replicas, pads=True)
+        if not mine:
+            return 0
+        last = (self.rank + (mine - 1) * self.num_replicas) % batches  # a repeat, if it is past the end
+        return (mine - 1) * size + min(size, samples - last * size)
+
+    def __iter__(self) -> Iterator[Any]:
+        items, size = self.dataset.next_pass(), self._batching.size
+        batches: Iterator[list[Any]] = iter(lambda: list(itertools.islice(items, size)), [])
+        if self._batching.drops_last:
+            batches = (batch for batch in batches if len(batch) == size)
+        return itertools.chain.from_iterable(deal(batches, self.rank, self.num_replicas, pads=True))
+
+
+class EvaluationBatches(TrainingBatches):
+    """A repeated batch would distort a score. So the last round is split evenly, and has only stock's repeats."""
+
+    def __len__(self) -> int:
+        return DealtSampler.__len__(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.dataset.is_endless:
+            return super().__iter__()
+        items, rank, ranks = list(self.dataset.next_pass()), self.rank, self.num_replicas
+        if all(type(each) is int for each in items) and items == sorted(set(items)):  # as with `shuffle=False`
+            return deal(iter(items), rank, ranks, pads=True)
+        size = self._batching.size
+        rest = len(items) % (ranks * size)
+        whole = len(items) - rest
+        mine = [each for start in range(rank * size, whole, ranks * size) for each in items[start : start + size]]
+        start = whole + sum(share_of(rest, earlier, ranks) for earlier in range(rank))
+        mine += items[start : start + share_of(rest, rank, ranks)]
+        if 0 < rest % ranks <= rank:
+            mine.append(items[(rank - rest % ranks) % len(items)])
+        return iter(mine)
+
+
+class _StandIn:
+    """Shows the attributes of the sampler that it stands in for, so Lightning tells it of an epoch as on one device."""
+
+    _sampler: Any
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "sampler" not in vars(self):
+        if name.startswith("__") or "_sampler" not in vars(self):
             raise AttributeError(name)
-        return getattr(self.sampler, name)
+        return getattr(self._sampler, name)
 
 
 class DealtBatches(_StandIn):
     """Whole batches go to the ranks in turn."""
 
     def __init__(self, draw: Draw, rank: int, size: int, pads: bool) -> None:
-        self.sampler, self.rank, self.num_replicas = draw._sampler, rank, size
+        self._sampler, self.rank, self.num_replicas = draw._sampler, rank, size
         self._draw, self._pads = draw, pads
 
     def __len__(self) -> int:
@@ -63,23 +115,20 @@ class DealtBatches(_StandIn):
 
     def deal(self, pads: bool) -> Iterator[Any]:
         # A generator, because a loader with workers asks for two iterators and uses the second.
-        is_sized = not self._draw.is_endless
-        if is_sized:
-            self._draw.reset()
-        yield from deal(iter(self._draw) if is_sized else self._draw.stream(), self.rank, self.num_replicas, pads)
+        yield from deal(self._draw.next_pass(), self.rank, self.num_replicas, pads)
 
 
 class Unpadded(_StandIn):
     """Leaves out the repeats that even the ranks' shares out. It keeps its length, which Lightning needs alike."""
 
     def __init__(self, sampler: Any) -> None:
-        self.sampler = sampler
+        self._sampler = sampler
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        sampler = self.sampler
+        sampler = self._sampler
         if isinstance(sampler, DealtBatches):
             yield from sampler.deal(pads=False)
         elif len(sampler.dataset) < sampler.num_replicas and type(sampler) is DistributedSampler:

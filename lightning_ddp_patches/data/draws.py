@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
-import operator
+import pickle
 import zlib
 from collections import deque
-from typing import Any, Callable, Iterator, List, NamedTuple, Optional
+from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional
 
 import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -19,8 +18,9 @@ from ..ranks.coordinator import Coordinator
 from ..ranks.masks import members_of
 from ..ranks.positions import StepId, Topic
 from ..ranks.tallies import tallies_of
-from .loaders import inner_samplers, is_torchs_random, iterates_as, length_of, samplers_in, twin_of
-from .random_streams import RandomStreams, States, draw_from_each_global
+from .loaders import is_torchs_random, iterates_as, length_of, twin_of
+from .random_streams import States, draw_from_each_global
+from .trials import key_of, spare, streams_of
 
 FindCoordinator = Callable[[], Optional[Coordinator]]
 
@@ -39,9 +39,16 @@ class Draw(List[Any]):
     """The epoch's items, after `reset`. It stands where Lightning's wrapper keeps its own list of them."""
 
     def __init__(
-        self, sampler: Any, dataset: Any, find_coordinator: FindCoordinator, is_training: bool, stock_draws: bool
+        self,
+        sampler: Any,
+        dataset: Any,
+        find_coordinator: FindCoordinator,
+        is_training: bool,
+        stock_draws: bool,
+        are_batches: bool = False,
     ) -> None:
         super().__init__()
+        self._are_batches = are_batches
         self._sampler, self._dataset_size = sampler, length_of(dataset)
         self._find_coordinator, self._stock_draws = find_coordinator, stock_draws
         self._is_training = is_training
@@ -52,6 +59,10 @@ class Draw(List[Any]):
         self._before: States = {}
         self._after: States = {}  # empty if the ranks' own states were as good
 
+    def __copy__(self) -> Draw:
+        """For a trial, which the other ranks have no part in."""
+        return Draw(self._sampler, range(self._dataset_size or 0), lambda: None, True, False, self._are_batches)
+
     def __len__(self) -> int:
         return len(self._sampler)
 
@@ -61,15 +72,21 @@ class Draw(List[Any]):
         count = length_of(self._sampler)
         return count is None or count > max(_LONGEST_LIST, 10 * (self._dataset_size or 0))
 
+    def next_pass(self) -> Iterator[Any]:
+        if self.is_endless:
+            return self._stream()
+        self.reset()
+        return iter(self)
+
     def reset(self) -> None:
         self.clear()
         if self._is_fixed:
             self.extend(self._sampler)
             return
-        streams, coordinator = _streams_of(self._sampler), self._find_coordinator()
+        streams, coordinator = streams_of(self._sampler), self._find_coordinator()
         own = streams.get()
         agreed = (
-            _agree_on_states(coordinator, own, (self._dataset_size, len(self)), self._subject) if coordinator else None
+            agree_on_states(coordinator, own, (self._dataset_size, len(self)), self._subject) if coordinator else None
         )
         shared = dict((self._states_for_lone_draw(coordinator) if agreed is None else agreed) or own)
         start, second_draw = dict(shared), _second_draw(self._sampler) if shared != own and self._stock_draws else None
@@ -87,11 +104,11 @@ class Draw(List[Any]):
         elif self._after:
             self._after = shared
 
-    def stream(self) -> Iterator[Any]:
+    def _stream(self) -> Iterator[Any]:
         """For a sampler that has no length, and may never end."""
-        streams, coordinator = _streams_of(self._sampler), self._find_coordinator()
+        streams, coordinator = streams_of(self._sampler), self._find_coordinator()
         own = streams.get()
-        agreed = _agree_on_states(coordinator, own, self._dataset_size, self._subject) if coordinator else None
+        agreed = agree_on_states(coordinator, own, self._dataset_size, self._subject) if coordinator else None
         shared, items = dict(agreed or self._after or own), None
         self._after = shared
         draw_from_each_global()  # so that the next epoch starts from other states
@@ -110,10 +127,10 @@ class Draw(List[Any]):
 
     def _verify(self, coordinator: Coordinator, were_alike: bool, is_random: bool) -> bool:
         """Returns whether any rank's own states would have given another draw."""
-        vote = coordinator.vote(_DrawVote(_digest(self), not were_alike, is_random))
+        vote = coordinator.vote(_DrawVote(digest_of(self), not were_alike, is_random))
         if vote.items.is_unanimous:
             self._is_fixed = not (self._is_training or vote.is_random)
-        elif not _are_disjoint(coordinator, self):  # it cannot be seeded
+        elif not are_disjoint(coordinator, self, self._are_batches):  # it cannot be seeded
             self[:] = coordinator.from_rank(0, self[:])
         elif coordinator.rank == 0 and 2 * len(self) * coordinator.size > (self._dataset_size or 0):
             warn(
@@ -123,31 +140,7 @@ class Draw(List[Any]):
         return bool(vote.needed_shared_states)
 
 
-def gives_disjoint_shards(sampler: Any, coordinator: Coordinator) -> bool:
-    """Whether, from equal random states, it gives each rank samples of its own. Nothing is left changed."""
-    streams = _streams_of(sampler)
-    shared = _agree_on_states(coordinator, streams.get(), None, "a trial")
-    if not shared:
-        return False
-
-    def draw() -> list[Any]:
-        with contextlib.suppress(Exception), streams.swapped(dict(shared)):  # it may not be ready before its epoch
-            return list(_spare(sampler))
-        return []
-
-    items = draw()
-    vote = coordinator.vote(_DrawVote(_digest(items)))
-    if vote.items.is_unanimous:
-        return False
-    is_erratic = coordinator.vote(_DrawVote(vote.items, is_random=_digest(items) != _digest(draw()))).is_random
-    return not is_erratic and _are_disjoint(coordinator, items)
-
-
-def _streams_of(sampler: Any) -> RandomStreams:
-    return RandomStreams([sampler, *samplers_in(sampler)])
-
-
-def _agree_on_states(coordinator: Coordinator, own: States, sizes: Any, subject: str) -> States | None:
+def agree_on_states(coordinator: Coordinator, own: States, sizes: Any, subject: str) -> States | None:
     """Rank 0's. Empty if the ranks' sizes differ, so that each has data of its own. None if not all came."""
     mine = tallies_of(sizes=zlib.crc32(repr(sizes).encode()), states=zlib.crc32(b"".join(own.values())))
     answer = coordinator.ask(Topic.DRAW, subject, mine)
@@ -158,19 +151,20 @@ def _agree_on_states(coordinator: Coordinator, own: States, sizes: Any, subject:
     return own if answer.tallies["states"].is_unanimous else coordinator.from_rank(0, own)
 
 
-def _digest(items: list[Any]) -> Alike:
+def digest_of(items: list[Any]) -> Alike:
     count = list.__len__(items)
-    return Alike.of((count, items[:: count // _ITEMS_COMPARED + 1]))
+    return Alike.of((count, key_of(items[:: count // _ITEMS_COMPARED + 1])))
 
 
-def _are_disjoint(coordinator: Coordinator, items: list[Any]) -> bool:
+def samples_in(items: list[Any], are_batches: bool) -> list[Hashable]:
+    keys = map(key_of, items)
+    return [each for key in keys for each in (key if are_batches and isinstance(key, tuple) else [key])]
+
+
+def are_disjoint(coordinator: Coordinator, items: list[Any], are_batches: bool) -> bool:
     """A collective."""
-    batches = [item if isinstance(item, (list, tuple)) else [item] for item in items]
-    try:
-        indices = {operator.index(index) for batch in batches for index in batch}
-    except TypeError:
-        indices = set()
-    everyone = coordinator.gather((sorted(indices), max(map(len, batches), default=0)))
+    batch_sizes = [length_of(each) or 1 for each in items] if are_batches else []
+    everyone = coordinator.gather((set(samples_in(items, are_batches)), max(batch_sizes, default=1)))
     total = sum(len(each.value[0]) * len(members_of(each.ranks)) for each in everyone)
     repeats = total - len(set().union(*(each.value[0] for each in everyone)))
     largest = max(each.value[1] for each in everyone)
@@ -188,22 +182,8 @@ def _second_draw(sampler: Any) -> Callable[[], object]:
     elif iterates_as(sampler, WeightedRandomSampler) and sampler.replacement and sampler.num_samples > 1:
         # On the CPU it takes one number a sample, whatever the weights, and finding that among them is the slow part.
         sampler = sampler if sampler.weights.is_cuda else twin_of(sampler, weights=sampler.weights.new_ones(1))
-    spare = _spare(sampler)
-    return lambda: deque(spare, maxlen=0)
-
-
-def _spare(sampler: Any) -> Any:
-    """A copy that can be drawn from, with the same use of random numbers, without changing the original."""
-    if is_torchs_random(sampler) or not hasattr(sampler, "__dict__"):
-        return sampler
-    inner = {id(each) for each in inner_samplers(sampler)}
-    changes = {
-        name: _spare(value) if id(value) in inner else copy.deepcopy(value) if _is_vector(value) else copy.copy(value)
-        for name, value in vars(sampler).items()
-        if id(value) in inner or type(value) in (list, dict, set, deque) or _is_vector(value)
-    }
-    return twin_of(sampler, **changes)
-
-
-def _is_vector(value: Any) -> bool:
-    return type(value).__name__ in ("ndarray", "Tensor") and value.ndim == 1
+    try:
+        twin = sampler if is_torchs_random(sampler) else spare(sampler)
+    except (TypeError, copy.Error, pickle.PicklingError):  # it holds a generator, say
+        return lambda: None
+    return lambda: deque(twin, maxlen=0)

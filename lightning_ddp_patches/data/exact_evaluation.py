@@ -13,17 +13,21 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from ..fit.fit import Fit
+from ..fit.gathers import mismatch_before
 from ..fit.listener import override
 from ..fit.patch import Patch
+from ..patching.messages import PREFIX
+from ..patching.settings import ENABLE_VARIABLE
 from ..patching.targets import Target
 from ..patching.versions import Releases
 from ..patching.wrapping import Wraps
-from ..ranks.positions import Topic
+from ..ranks.positions import Position, Topic
 from ..releases.lightning import Internals, fit_targets, world_size_of
 from ..releases.pytorch import name_of_buffer_broadcast
 from . import loaders
 from .dealing import DealtBatches, Unpadded
 from .loader_requests import LoaderRequest, changed, on_each_loader
+from .metric_lists import gather_uneven_lists
 
 
 class ExactEvaluation(Patch):
@@ -50,9 +54,32 @@ class ExactEvaluation(Patch):
     @override
     def on_fit_start(self) -> None:
         self.fit.cleanup.enter_context(self._during_evaluation)
+        gather_uneven_lists(self.fit, self.fit.wraps)
 
     @override
     def on_evaluation_start(self) -> None:
+        self._broadcast_buffers_once()
+        if self.fit.can_talk and _has_left_out_repeats(self.fit.trainer):
+            progress = self.fit.coordinator.progress
+            self._during_evaluation.enter_context(changed(progress, "before_users_collective", self._before_gather))
+
+    def _before_gather(self, name: str, args: tuple[Any, ...]) -> None:
+        coordinator = self.fit.coordinator
+        mismatch = mismatch_before(name, args, coordinator)
+        if mismatch and mismatch.other_shapes:
+            others = " or ".join(mismatch.other_shapes)
+            fault = f"gathers or reduces a tensor of shape {mismatch.shapes} where another rank has {others}"
+        elif mismatch and coordinator.progress.is_among_batches and any(map(_has_no_batch_left, mismatch.absent)):
+            fault = "has a collective in a step for which another rank has no batch"
+        else:
+            return
+        raise RuntimeError(
+            f"{PREFIX}exact_evaluation leaves the ranks with different numbers of samples, and rank {coordinator.rank} "
+            f"{fault}. Gather once at the epoch's end with torch.distributed.all_gather_object, or use torchmetrics, "
+            f"or take exact_evaluation out of {ENABLE_VARIABLE}."
+        )
+
+    def _broadcast_buffers_once(self) -> None:
         wrapper = self.fit.wrapper
         if wrapper is None or not wrapper.broadcast_buffers or next(wrapper.module.buffers(), None) is None:
             return
@@ -67,6 +94,15 @@ class ExactEvaluation(Patch):
     @override
     def on_evaluation_end(self) -> None:
         self._during_evaluation.close()
+
+
+def _has_left_out_repeats(trainer: Any) -> bool:
+    leaves = loaders.loaders_in(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
+    return any(isinstance(each, Unpadded) for loader in leaves for each in loaders.samplers_in(loader))
+
+
+def _has_no_batch_left(position: Position) -> bool:
+    return position.question is not None and position.question.topic is Topic.EPOCH_VALUES
 
 
 def _without_repeats(request: LoaderRequest, loader: Any) -> Any:
@@ -92,7 +128,7 @@ def _unpadded(holder: Any) -> Any:
     if isinstance(holder, DistributedSampler):
         return Unpadded(holder) if loaders.repeats_of(holder) else holder
     inner = {id(each) for each in loaders.inner_samplers(holder)}
-    fields = {name: each for name, each in getattr(holder, "__dict__", {}).items() if id(each) in inner}
+    fields = {name: each for name, each in loaders.fields_of(holder).items() if id(each) in inner}
     changes = {name: _unpadded(each) for name, each in fields.items()}
     is_same = all(changes[name] is fields[name] for name in fields)
     return holder if is_same else loaders.twin_of(holder, **changes)

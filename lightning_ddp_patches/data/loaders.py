@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from types import MemberDescriptorType
 from typing import Any, Iterator, Mapping
 
 from torch.utils import data
@@ -30,11 +31,21 @@ def _may_hold_loaders(value: Any) -> bool:
     return isinstance(value, (Mapping, list, tuple)) or bool(loaders_in(value))
 
 
+def fields_of(holder: Any) -> dict[str, Any]:
+    """Its attributes, whether they are in its `__dict__` or in slots."""
+    fields = dict(getattr(holder, "__dict__", {}))
+    for base in type(holder).__mro__ if hasattr(type(holder), "__slots__") else ():
+        for name, member in vars(base).items():
+            if isinstance(member, MemberDescriptorType) and hasattr(holder, name):
+                fields[name] = getattr(holder, name)
+    return fields
+
+
 def inner_samplers(holder: Any) -> list[Any]:
     """Those that a loader or a sampler draws from directly."""
-    fields = getattr(holder, "__dict__", {})
+    fields = fields_of(holder)
     found = [fields.get(name) for name in ("batch_sampler", "sampler", "_batch_sampler", "_sampler")]
-    return [each for each in (*found, wrapped_sampler(holder)) if each is not None]
+    return [each for each in (*found, wrapped_sampler(holder)) if each is not None and each is not holder]
 
 
 def samplers_in(holder: Any) -> list[Any]:
@@ -98,7 +109,8 @@ def keeps_an_iterator(loader: Any) -> bool:
 def twin_of(original: Any, **changes: Any) -> Any:
     """A shallow copy. A DataLoader refuses most changes, and the user's own object must stay as it is."""
     twin = copy.copy(original)
-    vars(twin).update(changes)
+    for name, value in changes.items():
+        object.__setattr__(twin, name, value)
     if isinstance(twin, DataLoader):
         vars(twin)["_iterator"] = None  # its persistent workers
     return twin

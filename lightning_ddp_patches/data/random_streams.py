@@ -10,6 +10,8 @@ from typing import Any, Dict, Iterable, Iterator
 
 import torch
 
+from .loaders import fields_of
+
 States = Dict[str, bytes]
 
 
@@ -25,7 +27,7 @@ class RandomStreams:
         if with_cuda and torch.cuda.is_initialized():
             self.generators["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
         for depth, holder in enumerate(holders):
-            for name, value in getattr(holder, "__dict__", {}).items():
+            for name, value in fields_of(holder).items():
                 if isinstance(value, kinds) and not isinstance(value, random.SystemRandom):
                     self.generators[f"{depth}.{name}"] = value
 

@@ -6,29 +6,31 @@ subclass's constructor runs as on stock, and a loader that is right on stock kee
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
-from typing import Any, Callable, Optional
+from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from ..fit.fit import is_a, talking_coordinator
 from ..fit.listener import override
+from ..fit.meeting import coordinator_for
 from ..fit.patch import Patch
 from ..patching.targets import Target
 from ..patching.versions import Releases
 from ..patching.wrapping import Wraps
 from ..releases.lightning import Internals, module_of, world_size_of
 from . import loaders
-from .dealing import DealtBatches, DealtSampler
-from .draws import Draw, gives_disjoint_shards
+from .dealing import Batching, DealtBatches, DealtSampler, EvaluationBatches, TrainingBatches
+from .draws import Draw
 from .loader_requests import LoaderRequest, on_each_loader, takes_part
-
-_NAMES_OF_RANK = ("rank", "global_rank", "process_index", "shard_id")
-_NAMES_OF_SIZE = ("num_replicas", "world_size", "num_processes", "num_shards")
-
-_ShardsItself = Callable[[], Optional[bool]]
+from .sharding import Draws, compare_draws, shards_itself
 
 
 class Samplers(Patch):
@@ -52,35 +54,37 @@ class Samplers(Patch):
 def _shard(request: LoaderRequest, loader: Any) -> Any:
     if loaders.is_stream(loader) or not request.lightning_shards:
         return request.stock(loader)
-    has_own_batches = loaders.has_own_batches(loader)
-    order = loaders.order_of(loader)
-    # Only when it is needed, and then once, because it may try the sampler out.
-    shards_itself = functools.lru_cache(maxsize=None)(lambda: _shards_itself(request, loader))
-    # Lightning puts its own sampler into a batch sampler of another class, and that is right if the old one was plain.
-    can_inject = request.is_predicting or type(loader.batch_sampler) is not BatchSampler
-    is_replaceable = loaders.is_plain(order, loader.dataset) or type(order) is DistributedSampler
-    if has_own_batches and can_inject and is_replaceable:
-        return _by_lightning(request, loader, shards_itself)
-    if shards_itself():
-        return request.unsharded(loader)
-    if shards_itself() is None and has_own_batches and can_inject:
-        with contextlib.suppress(Exception):  # where Lightning can build it, that may be right
+    order, has_own_batches = loaders.order_of(loader), loaders.has_own_batches(loader)
+    if not has_own_batches:
+        if isinstance(order, DistributedSampler):  # Lightning leaves it
             return request.stock(loader)
-    return (_by_dealing_batches if has_own_batches else _by_lightning)(request, loader, shards_itself)
+        if not loaders.is_plain(order, loader.dataset) and _shards_itself(request, loader):
+            return request.unsharded(loader)
+        rebuilt = _around_our_sampler(request, loader)
+        return _by_dealing_batches(request, loader) if rebuilt is None else rebuilt
+    # Lightning builds a batch sampler of another class again around its own sampler. That loses nothing if the old
+    # sampler was plain.
+    can_inject = request.is_predicting or type(loader.batch_sampler) is not BatchSampler
+    if can_inject and (loaders.is_plain(order, loader.dataset) or type(order) is DistributedSampler):
+        rebuilt = _around_our_sampler(request, loader)
+        if rebuilt is not None and rebuilt.batch_sampler is not None and not _is_unsharded(request, loader, rebuilt):
+            return rebuilt
+    return request.unsharded(loader) if _shards_itself(request, loader) else _by_dealing_batches(request, loader)
 
 
-def _by_lightning(request: LoaderRequest, loader: Any, shards_itself: _ShardsItself) -> Any:
+def _around_our_sampler(request: LoaderRequest, loader: Any) -> Any:
+    """The loader that Lightning builds. None if it cannot, or if the constructor throws the sampler away."""
     source, made = loader.sampler, []
-    is_plain = loaders.is_plain(source, loader.dataset)
 
     def make_sampler(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        made.append(_sharing_one_draw(wrapped(*args, **kwargs), source, loader.dataset, request))
+        made.append(_sharing_one_draw(wrapped(*args, **kwargs), loader, request))
         return made[-1]
 
     wraps, target = Wraps(), request.internals.data.make_sampler
     wraps.wrap(target.owner(request.package), target.name, make_sampler)
     # Lightning would refuse the user's sampler before it asks for one of its own.
-    is_accepted = is_plain or (request.internals.data.wraps_samplers and loaders.length_of(source) is not None)
+    can_wrap = request.internals.data.wraps_samplers and loaders.length_of(source) is not None
+    is_accepted = can_wrap or loaders.is_plain(source, loader.dataset)
     try:
         result = request.stock(
             loader if is_accepted else loaders.twin_of(loader, sampler=SequentialSampler(loader.dataset))
@@ -88,69 +92,67 @@ def _by_lightning(request: LoaderRequest, loader: Any, shards_itself: _ShardsIts
     except Exception:  # it cannot build this loader, or its batch sampler, a second time
         if loaders.keeps_an_iterator(loader):
             raise
-        return _by_dealing_batches(request, loader, shards_itself)
+        return None
     finally:
         wraps.undo()
     if not made:
         return result if is_accepted else request.stock(loader)
-    is_used = any(each is made[-1] for each in loaders.samplers_in(result))
-    # A batch sampler can hold a sampler and never draw from it.
-    is_doubtful = not is_used or loaders.has_own_batches(loader)
-    is_unsharded = is_doubtful and loaders.length_of(result) == loaders.length_of(loader) != 1
-    was_dropped = loaders.has_own_batches(loader) and result.batch_sampler is None
-    is_whole = is_unsharded and loaders.iterates_as(loader, DataLoader) and len(made[-1]) > _largest_batch(loader)
-    if was_dropped or (is_whole and shards_itself() is False):
-        return _by_dealing_batches(request, loader, shards_itself)
-    return result
+    is_used = loaders.has_own_batches(loader) or any(each is made[-1] for each in loaders.samplers_in(result))
+    return result if is_used or not _is_unsharded(request, loader, result) else None
 
 
-def _largest_batch(loader: Any) -> int:
-    return int(getattr(loader.batch_sampler, "batch_size", None) or 1)
-
-
-def _sharing_one_draw(stock: Any, source: Any, dataset: Any, request: LoaderRequest) -> Any:
-    is_wrapper = loaders.wrapped_sampler(stock) is not None
-    if loaders.is_plain(source, dataset) and not (is_wrapper and loaders.is_torchs_random(source)):
+def _sharing_one_draw(stock: Any, loader: Any, request: LoaderRequest) -> Any:
+    source, is_wrapper = loader.sampler, loaders.wrapped_sampler(stock) is not None
+    is_random = loaders.is_torchs_random(source)
+    if loaders.is_plain(source, loader.dataset) and not (is_wrapper and is_random):
         return stock
-    shuffle = stock.shuffle and loaders.is_torchs_random(source)
-    draw = Draw(source, dataset, talking_coordinator, request.is_training, stock_draws=is_wrapper)
-    if loaders.wrapped_sampler(stock) is not source:
+    draw = Draw(source, loader.dataset, talking_coordinator, request.is_training, stock_draws=is_wrapper)
+    # Any samples of a random draw make a batch that one device could have had. A prediction has no use for one.
+    if not (is_random or request.is_predicting) and (loader.batch_size or 1) > 1:
+        dealer = TrainingBatches if request.is_training else EvaluationBatches
+        return dealer(draw, stock, Batching(loader.batch_size, loader.drop_last))
+    shuffle = stock.shuffle and is_random
+    if loaders.wrapped_sampler(stock) is not source or hasattr(source, "set_epoch"):  # which ours passes on
         return DealtSampler(draw, stock, shuffle, pads=not request.is_predicting)
     stock.dataset, stock.shuffle = draw, shuffle
     return stock
 
 
-def _by_dealing_batches(request: LoaderRequest, loader: Any, shards_itself: _ShardsItself) -> Any:
-    if shards_itself():
-        return request.unsharded(loader)
+def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    draw = Draw(getattr(loader, name), loader.dataset, talking_coordinator, request.is_training, stock_draws=False)
+    source, are_batches = getattr(loader, name), name == "batch_sampler"
+    draw = Draw(source, loader.dataset, talking_coordinator, request.is_training, False, are_batches)
     dealt = DealtBatches(
         draw, request.trainer.global_rank, world_size_of(request.trainer), pads=not request.is_predicting
     )
     recorder = request.internals.data.index_recorder
-    if request.is_predicting and recorder and name == "batch_sampler":
+    if request.is_predicting and recorder and are_batches:
         dealt = getattr(recorder.owner(request.package), recorder.name)(dealt)
     return loaders.twin_of(loader, **{name: dealt})
 
 
-def _shards_itself(request: LoaderRequest, loader: Any) -> bool | None:
-    """None if only a trial would tell, and the ranks have yet to meet."""
-    size, rank = world_size_of(request.trainer), request.trainer.global_rank
-    for sampler in loaders.samplers_in(loader):
-        fields = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
-        numbers = {name: value for name, value in fields.items() if isinstance(value, int)}
-        knows_its_place = size in map(numbers.get, _NAMES_OF_SIZE) and rank in map(numbers.get, _NAMES_OF_RANK)
-        if knows_its_place or isinstance(sampler, DistributedSampler):
-            return True
-    has_own_batches = loaders.has_own_batches(loader)
-    source = loader.batch_sampler if has_own_batches else loader.sampler
-    count, whole, coordinator = loaders.length_of(source), loaders.length_of(loader.dataset), talking_coordinator()
-    if count is None or whole is None or hasattr(source, "replacement"):
+def _is_unsharded(request: LoaderRequest, loader: Any, rebuilt: Any) -> bool:
+    """Whether every rank draws the same from the loader that Lightning has built, as if it ignored its sampler."""
+    if loaders.length_of(rebuilt) != loaders.length_of(loader) or not loaders.iterates_as(loader, DataLoader):
         return False
-    # Only a sampler that is short enough to be a shard is tried out.
-    is_short = (count - 1) * (_largest_batch(loader) if has_own_batches else 1) * size <= whole
-    return is_short and (gives_disjoint_shards(source, coordinator) if coordinator else None)
+    with coordinator_for(request.trainer) as coordinator:
+        are_batches = rebuilt.batch_sampler is not None
+        source = rebuilt.batch_sampler if are_batches else rebuilt.sampler
+        return coordinator is not None and compare_draws(source, are_batches, coordinator) is Draws.SAME
+
+
+def _shards_itself(request: LoaderRequest, loader: Any) -> bool:
+    are_batches = loaders.has_own_batches(loader)
+    source = loader.batch_sampler if are_batches else loader.sampler
+    if loaders.iterates_as(source, RandomSampler, WeightedRandomSampler):
+        return False
+    count, whole = loaders.length_of(source) or 0, loaders.length_of(loader.dataset) or 0
+    batch_size = (getattr(source, "batch_size", None) or 1) if are_batches else 1
+    is_short = (count - 1) * batch_size * world_size_of(request.trainer) <= whole
+    with coordinator_for(request.trainer) as coordinator:
+        if coordinator is None:  # with no draws to compare, we go by what Lightning itself looks for
+            return any(isinstance(each, DistributedSampler) for each in loaders.samplers_in(loader))
+        return shards_itself(source, are_batches, is_short, coordinator)
 
 
 def _shard_combined_loaders(package: str, internals: Internals, wraps: Wraps) -> None:

@@ -1,15 +1,16 @@
 """Lightning calls `set_epoch` only on some samplers, so the others give every epoch the same order.
 
 From 2.1 it also makes the first iterator before that call, and a loader with workers then resumes with
-the order of epoch 0. We tell the samplers that neither Lightning nor the user's own hooks have told.
+the order of epoch 0. We tell a sampler only if nobody else has, and a trial shows that its order would repeat.
 """
 
 from __future__ import annotations
 
-import inspect
+import enum
 import weakref
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Hashable
 
 from torch.utils.data import DistributedSampler
 
@@ -22,8 +23,29 @@ from ..patching.wrapping import Wraps
 from ..releases.lightning import Internals, fit_targets
 from . import loaders
 from .loader_requests import LoaderRequest, on_each_loader
+from .trials import streams_of, trial_draws
 
-_as_we_left: weakref.WeakValueDictionary[tuple[int, int | None], Any] = weakref.WeakValueDictionary()  # by id and epoch
+_ITEMS_COMPARED = 1024
+_MOST_TRIALS = 2  # that find a sampler moving on by itself. The second is for one that was resuming in the first
+
+_told: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the last epoch, which outlasts a fit
+
+
+class _Trial(enum.Enum):
+    MOVES_ON = enum.auto()  # or somebody has moved it, or it cannot be tried out
+    IGNORES_EPOCH = enum.auto()  # this one, at least
+    REPEATS = enum.auto()  # an earlier epoch's order, and has another for this epoch
+
+
+@dataclass
+class _Known:
+    """What a fit has learned of one sampler."""
+
+    sampler: Any
+    seen_in: int  # the last epoch
+    is_ours: bool = False  # to tell
+    is_the_users: bool = False
+    trials: int = 0
 
 
 class SetEpoch(Patch):
@@ -33,9 +55,9 @@ class SetEpoch(Patch):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._told: int | None = None  # the last epoch
-        self._untold: list[Any] = []  # by Lightning, the outermost first
-        self._have_heard: set[int] = set()  # since we last told them
+        self._epoch: int | None = None  # the last that has begun
+        self._known: dict[int, _Known] = {}  # by id, of the samplers that Lightning does not tell. Outermost first
+        self._is_telling = False
         self._listening, self._until_told = Wraps(), Wraps()
         self._fetched_for: int | None = 0  # the epoch of the early iterator, until the first epoch has begun
 
@@ -62,19 +84,28 @@ class SetEpoch(Patch):
         fit = self.fit
         self._listening.undo()
         told = {id(_receiver(each)) for each in fit.internals.data.told_of_epoch(fit.trainer)}
-        self._untold = _untold_in(
-            loaders.loaders_in(fit.trainer.train_dataloader), told, fit.find(fit.internals.loop.epoch)
-        )
+        self._get_to_know(loaders.loaders_in(fit.trainer.train_dataloader), told)
         self._until_told.undo()
         self._listening, self._until_told = Wraps(), Wraps()
         # Only for now, since it would slow each hook of each step
         if fit.internals.loop.module_hooks != fit.internals.hooks:
             fit.wrap_target(fit.internals.loop.module_hooks, self._hook, self._until_told)
-        for sampler in self._untold:
-            self._listening.wrap_in_class(sampler, "set_epoch", partial(self._hear, id(sampler)))
+        for known in self._known.values():
+            if hasattr(known.sampler, "__dict__"):
+                self._listening.wrap_stateful(known.sampler, "set_epoch", partial(self._hear, known))
 
-    def _hear(self, sampler: int, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._have_heard.add(sampler)
+    def _get_to_know(self, leaves: list[Any], told: set[int]) -> None:
+        epoch = self.fit.find(self.fit.internals.loop.epoch)
+        receivers = [_receiver(sampler) for loader in leaves for sampler in loaders.samplers_in(loader)]
+        self._known = {
+            id(each): self._known.get(id(each)) or _Known(each, epoch)
+            for each in receivers
+            # A wrapper of one of torch's random samplers draws anew each epoch, and keeps stock's order.
+            if each is not None and id(each) not in told and not loaders.is_torchs_random(loaders.wrapped_sampler(each))
+        }
+
+    def _hear(self, known: _Known, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        known.is_the_users |= not self._is_telling
         return wrapped(*args, **kwargs)
 
     def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,29 +116,46 @@ class SetEpoch(Patch):
         return result
 
     def _tell_the_rest(self) -> None:
-        self._told = self.fit.find(self.fit.internals.loop.epoch)
-        for sampler in self._untold:
-            if self._have_heard.isdisjoint(map(id, (sampler, *loaders.samplers_in(sampler)))):
-                _tell(sampler, self._told)
-        self._untold = []
         self._until_told.undo()
-        self._have_heard.clear()
+        self._epoch = self.fit.find(self.fit.internals.loop.epoch)
+        for known in self._known.values():
+            self._tell(known, self._epoch)
+
+    def _tell(self, known: _Known, epoch: int) -> None:
+        sampler, seen_in, known.seen_in = known.sampler, known.seen_in, epoch
+        can_remember = hasattr(sampler, "__weakref__") and isinstance(sampler, Hashable)
+        earlier = {0, seen_in, _told.get(sampler, 0) if can_remember else 0} - {epoch}
+        if known.is_the_users or not earlier:
+            return
+        if not known.is_ours and known.trials < _MOST_TRIALS:
+            trial = _try_out(sampler, earlier, epoch)
+            known.trials += trial is _Trial.MOVES_ON
+            known.is_ours = trial is _Trial.REPEATS
+        if known.is_ours:
+            self._is_telling = True
+            try:
+                sampler.set_epoch(epoch)
+            finally:
+                self._is_telling = False
+            if can_remember:
+                _told[sampler] = epoch
 
     def _prepare(self, request: LoaderRequest, loader: Any) -> Any:
         result, epoch = request.stock(loader), self.fit.find(self.fit.internals.loop.epoch)
         if request.is_training and self.fit.is_mine(request.trainer) and self._fetched_for is not None:
             self._fetched_for = epoch
             if epoch and _draws_early(result):
-                for sampler in _untold_in([result], set(), epoch):
-                    _tell(sampler, epoch)
+                self._get_to_know([result], set())
+                for known in self._known.values():
+                    self._tell(known, epoch)
         return result
 
     def _feed(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fit, fetched_for, self._fetched_for = self.fit, self._fetched_for, None
-        if self._told != fit.find(fit.internals.loop.epoch):  # an epoch that is resumed has no start
+        if self._epoch != fit.find(fit.internals.loop.epoch):  # an epoch that is resumed has no start
             self.on_epoch_start()
             self._tell_the_rest()
-        if fetched_for in (None, self._told) or not args:
+        if fetched_for in (None, self._epoch) or not args:
             return wrapped(*args, **kwargs)
         fetcher, leaves = args[0], loaders.loaders_in(fit.trainer.train_dataloader)
         early = fetcher.combined_loader._iterator
@@ -130,41 +178,16 @@ def _receiver(sampler: Any) -> Any:
     return getattr(method, "__self__", sampler) if callable(method) else None
 
 
-def _untold_in(holders: list[Any], told: set[int], epoch: int, may_have_heard: bool = False) -> list[Any]:
-    """`may_have_heard` through the `set_epoch` of an outer sampler that Lightning has told."""
-    found = []
-    for sampler in (each for holder in holders for each in loaders.inner_samplers(holder)):
-        receiver = _receiver(sampler)
-        # A wrapper of one of torch's random samplers draws anew each epoch, and keeps stock's order.
-        is_due = receiver is not None and not loaders.is_torchs_random(loaders.wrapped_sampler(receiver))
-        if is_due and id(receiver) not in told and (not may_have_heard or _epoch_of(receiver) not in (None, epoch)):
-            found.append(receiver)
-        is_torchs = getattr(type(receiver), "set_epoch", None) is DistributedSampler.set_epoch
-        passes_on = receiver is not None and id(receiver) in told and not is_torchs
-        found += _untold_in([sampler], told, epoch, may_have_heard or passes_on)
-    return list({id(each): each for each in found}.values())
-
-
-def _tell(sampler: Any, epoch: Any) -> None:
-    family = [each for each in (sampler, *loaders.samplers_in(sampler)) if _epoch_of(each) is not None]
-    try:
-        inspect.signature(sampler.set_epoch).bind(epoch)
-    except (TypeError, ValueError):  # it takes more, so only the user can call it
-        return
-    if any(_is_managed(each, epoch) for each in family):
-        return
-    for each in family:
-        _as_we_left.pop((id(each), _epoch_of(each)), None)
-    sampler.set_epoch(epoch)
-    _as_we_left.update({(id(each), _epoch_of(each)): each for each in family if hasattr(each, "__weakref__")})
-
-
-def _is_managed(sampler: Any, epoch: int) -> bool:
-    """Its epoch is the user's doing, or the sampler's own."""
-    current = _epoch_of(sampler)
-    return current is not None and 0 < current != epoch and _as_we_left.get((id(sampler), current)) is not sampler
-
-
-def _epoch_of(sampler: Any) -> int | None:
-    value = getattr(sampler, "epoch", getattr(sampler, "_epoch", None))
-    return value if isinstance(value, int) else None
+def _try_out(sampler: Any, earlier: set[int], epoch: int) -> _Trial:
+    is_torchs = getattr(type(sampler), "set_epoch", None) is DistributedSampler.set_epoch
+    if is_torchs and loaders.iterates_as(sampler, DistributedSampler):
+        return _Trial.REPEATS if sampler.shuffle and sampler.epoch in earlier else _Trial.MOVES_ON
+    states = streams_of(sampler).get()
+    as_it_stands = trial_draws(sampler, states, _ITEMS_COMPARED)
+    order, when_told = next(as_it_stands, None), next(trial_draws(sampler, states, _ITEMS_COMPARED, epoch), None)
+    if order is None or when_told is None or next(as_it_stands, None) != order:
+        return _Trial.MOVES_ON
+    if when_told == order:
+        return _Trial.IGNORES_EPOCH
+    repeats = any(next(trial_draws(sampler, states, _ITEMS_COMPARED, each), None) == order for each in earlier)
+    return _Trial.REPEATS if repeats else _Trial.MOVES_ON

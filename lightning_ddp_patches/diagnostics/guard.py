@@ -13,6 +13,7 @@ from ..fit.listener import FitListener, override
 from ..gradients.engines.comm_hooks import hook_label
 from ..ranks.collectives import Held
 from ..ranks.positions import Topic
+from .boundary import Boundary
 from .checks.batches import SameBatches
 from .checks.buffers import BuffersDiffer
 from .checks.check import Check, Comparison, Holders
@@ -22,6 +23,8 @@ from .checks.padding import PaddedEvaluation
 from .checks.random_numbers import SameRandomNumbers
 from .checks.rates import RatesDiffer
 from .checks.weights import WeightsDiffer
+from .desync import DesyncDetector
+from .unused import UnusedParameters
 from .verdict import Verdict
 
 _FIRST_STEPS = 3
@@ -51,7 +54,13 @@ def checks_of(fit: Fit, verdict: Verdict) -> Sequence[FitListener]:
         return [PaddedEvaluation(fit, verdict)] if is_audit else []
     guard = Guard(fit, verdict)
     others: list[Check] = [each(fit, verdict) for each in (SameOrder, MonitorDiffers, PaddedEvaluation) if is_audit]
-    return [*others, guard, *guard.comparisons]
+    return [
+        Boundary("out-of-step", verdict).around(DesyncDetector(fit)),  # first, or such ranks would only seem absent
+        Boundary("unused-parameters", verdict).around(UnusedParameters(fit)),
+        *others,
+        Boundary("the guard", verdict).around(guard),
+        *guard.comparisons,
+    ]
 
 
 class Guard(FitListener):
@@ -127,7 +136,7 @@ class Guard(FitListener):
         self._snapshot = None
         if self._steps or not self._last_backward_was_local:
             self._take_snapshot(self._due_when or self._when("at the end of training, after"), with_weights=True)
-        self._fit.coordinator.post_last_words(self._snapshot and self._snapshot.facts)
+        self._fit.coordinator.post_last_words(self._snapshot and (self._snapshot.facts, self._verdict.failures))
 
     @override
     def on_fit_end(self) -> None:
@@ -136,7 +145,9 @@ class Guard(FitListener):
         if self._snapshot and fit.coordinator.progress.has_ended and fit.coordinator.rank == 0:
             of_ranks = fit.coordinator.last_words(_SECONDS_FOR_LAST_FACTS if fit.mode == "on" else float("inf"))
             if of_ranks and all(each is not None for each in of_ranks):
-                held = [Held(facts, 1 << rank) for rank, facts in enumerate(of_ranks)]
+                for _, failures in of_ranks:
+                    self._verdict.failures.update(failures)
+                held = [Held(facts, 1 << rank) for rank, (facts, _) in enumerate(of_ranks)]
                 self._judge(held, self._snapshot.when, all_know=False)
             else:
                 self._verdict.not_checked["the end"] = "the last step, because some rank did not report on it"
@@ -160,7 +171,11 @@ class Guard(FitListener):
         if with_weights:
             self._weights_compared_at = self._steps
         chosen = [each for each in self.comparisons if with_weights or each.is_cheap]
-        facts = {each.code: list(each.facts()) for each in chosen if each.code not in self._verdict.findings}
+        facts: _Facts = {each.code: [] for each in chosen}
+        for each in chosen:
+            if each.code not in self._verdict.findings and each.code not in self._verdict.failures:
+                with each.boundary:
+                    facts[each.code] = list(each.facts())
         self._snapshot = _Snapshot(facts, self._steps, when)
 
     def _compare(self) -> None:
@@ -171,16 +186,32 @@ class Guard(FitListener):
             return
         # One at a time, so that the weights' facts travel once, and not with each rank's own batches.
         held = [each for code, facts in snapshot.facts.items() for each in coordinator.gather({code: facts})]
+        self._share_failures()
         self._judge(held, snapshot.when, all_know=True)
 
     def _judge(self, held: list[Held[_Facts]], when: str, all_know: bool) -> None:
+        verdict = self._verdict
         for comparison in self.comparisons:
             given = [each for each in held if comparison.code in each.value]
-            holders: Holders = {}
-            for each in given:
-                for fact in each.value[comparison.code]:
-                    holders[fact] = holders.get(fact, 0) | each.ranks
-            finding = comparison.judge(holders, when) if given else None
-            if finding:
-                is_fatal = finding.code == WeightsDiffer.code and self._fit.mode != "on"
-                self._verdict.add(finding, is_fatal, all_know)
+            if not given or comparison.code in verdict.findings or comparison.code in verdict.failures:
+                continue
+            finding = None
+            with comparison.boundary:
+                finding = comparison.judge(_holders_of(given, comparison.code), when)
+            is_fatal = comparison.code == WeightsDiffer.code and self._fit.mode != "on"
+            if is_fatal and all_know:  # all ranks raise, or none does
+                self._share_failures()
+            if finding and comparison.code not in verdict.failures:
+                verdict.add(finding, is_fatal, all_know)
+
+    def _share_failures(self) -> None:
+        for each in reversed(self._fit.coordinator.gather(self._verdict.failures)):
+            self._verdict.failures.update(each.value)
+
+
+def _holders_of(given: list[Held[_Facts]], code: str) -> Holders:
+    holders: Holders = {}
+    for each in given:
+        for fact in each.value[code]:
+            holders[fact] = holders.get(fact, 0) | each.ranks
+    return holders

@@ -26,11 +26,16 @@ class Finding(NamedTuple):
         return f"[{self.code}] {self.evidence} Likely cause: {self.cause} Remedy: {self.remedy}"
 
 
+class FatalFinding(RuntimeError):
+    pass
+
+
 class Verdict:
     def __init__(self, fit: Fit, report: Path | None) -> None:
         self.findings: dict[str, Finding] = {}  # by code
         self.checked: dict[str, str] = {}  # by code: what was looked at
         self.not_checked: dict[str, str] = {}  # and why not
+        self.failures: dict[str, str] = {}  # by code: what the check has raised, on any rank that we know of
         self.steps = 0
         self._fit, self._report = fit, report
         self._stage = "fit" if fit.trains else "evaluation"
@@ -54,10 +59,13 @@ class Verdict:
             self.give("the ranks' weights differ")
             if all_know:  # a launcher kills rank 0 as soon as another rank has raised
                 self._fit.coordinator.barrier()
-            raise RuntimeError(f"{PREFIX}{finding}")
+            raise FatalFinding(f"{PREFIX}{finding}")
         if self._fit.trainer.is_global_zero:  # at once, because stock may hang before the end
             warn(str(finding))
             self._write("it has not ended")
+
+    def note_failure(self, code: str, error: str) -> None:
+        self.failures.setdefault(code, f"{code}, which raised {error} on rank {self._fit.trainer.global_rank}")
 
     def give(self, cut_short_by: str | None = None) -> None:
         if self._is_given or not self._fit.trainer.is_global_zero:
@@ -70,7 +78,7 @@ class Verdict:
     def _in_words(self, cut_short_by: str | None) -> str:
         count = len(self.findings)
         outcome = f"found {count} problem{'s' * (count > 1)}" if count else "found nothing"
-        if not count and (cut_short_by or not self.checked):
+        if not count and (cut_short_by or not self._checked()):
             outcome = "has no finding, but is not complete"
         extent = (
             f"in {self.steps} optimizer step{'s' * (self.steps != 1)}" if self._fit.trains else "in this evaluation"
@@ -80,12 +88,15 @@ class Verdict:
         lines += [f"The run was cut short: {cut_short_by}."] if cut_short_by else []
         for each in self.findings.values():
             lines += ["", f"[{each.code}] {each.evidence}", f"  Likely cause: {each.cause}", f"  Remedy: {each.remedy}"]
-        lines += ["", f"Checked: {'; '.join(self.checked.values()) or 'nothing'}."]
+        lines += ["", f"Checked: {'; '.join(self._checked().values()) or 'nothing'}."]
         lines += [f"Could not check: {'; '.join(self._unchecked().values()) or 'nothing'}."]
         return "\n".join(lines)
 
+    def _checked(self) -> dict[str, str]:
+        return {code: what for code, what in self.checked.items() if code not in self.failures}
+
     def _unchecked(self) -> dict[str, str]:
-        return {code: why for code, why in self.not_checked.items() if code not in self.checked}
+        return {**{code: why for code, why in self.not_checked.items() if code not in self.checked}, **self.failures}
 
     def _write(self, cut_short_by: str | None) -> None:
         if self._report is None:
@@ -98,7 +109,7 @@ class Verdict:
             "steps": self.steps,
             "cut_short_by": cut_short_by,
             "findings": [each._asdict() for each in self.findings.values()],
-            "checked": self.checked,
+            "checked": self._checked(),
             "not_checked": self._unchecked(),
         }
         runs: list[Any] = [*self._earlier_runs, run]

@@ -128,7 +128,8 @@ class Fit:
     def can_talk(self) -> bool:
         """Whether the caller may put a question to all of the job's ranks. A loader worker or a thread may not."""
         is_home = self._home == (os.getpid(), threading.get_ident())
-        return bool(self.has_met and is_home and 1 < self.coordinator.size == dist.get_world_size() and not self.joins)
+        is_up = self.has_met and dist.is_initialized()  # the user may have destroyed the group
+        return bool(is_up and is_home and 1 < self.coordinator.size == dist.get_world_size() and not self.joins)
 
     @property
     def joins(self) -> bool:

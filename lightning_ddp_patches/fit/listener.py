@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Collection, Sequence
+import contextlib
+from typing import TYPE_CHECKING, Any, Callable, Collection, ContextManager, Sequence, cast
 
 from ..patching.overriding import override as override
 
@@ -10,8 +11,13 @@ if TYPE_CHECKING:
     from ..gradients.engines.engine import Averaged, Engine
 
 
+_NO_BOUNDARY = contextlib.nullcontext()
+
+
 class FitListener:
     """Lightning's own hooks are heard before any callback hears them. Only `on_fit_start` finds the ranks together."""
+
+    boundary: ContextManager[None] = _NO_BOUNDARY  # what its moments raise goes through this
 
     def __init_subclass__(cls) -> None:
         unknown = [name for name in vars(cls) if name.startswith("on_") and name not in MOMENTS]
@@ -90,14 +96,18 @@ def all_of(listeners: Sequence[FitListener], done: Collection[Callable[..., None
 
     def passing_on(name: str) -> Callable[..., None]:
         hearing = [each for each in listeners if getattr(type(each), name) is not vars(FitListener)[name]]
-        methods: list[Callable[..., None]] = [getattr(each, name) for each in hearing]
-        methods = [method for method in methods if method not in done]
+        methods: list[Any] = [getattr(each, name) for each in hearing if getattr(each, name) not in done]
 
         def moment(*args: Any) -> None:
             for method in methods:
-                method(*args)
+                try:
+                    method(*args)
+                except Exception:
+                    with method.__self__.boundary:
+                        raise
 
-        return methods[0] if len(methods) == 1 else moment
+        is_direct = len(methods) == 1 and methods[0].__self__.boundary is _NO_BOUNDARY
+        return cast("Callable[..., None]", methods[0]) if is_direct else moment
 
     everyone = FitListener()
     vars(everyone).update({name: passing_on(name) for name in MOMENTS})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,35 +14,56 @@ from ..patching.wrapping import Wraps
 from ..ranks.coordinator import CannotCoordinate, Coordinator
 from ..ranks.roll_call import Attendance, RollCall
 from ..ranks.traffic import collectives_started, counting_collectives
-from .fit import Fit
+from ..releases.lightning import module_of
+from .fit import Fit, identity, running_fits, talking_coordinator
 from .listener import FitListener, override
 
 
 class SetupRollCall:
-    """The tuner starts the loop with no barrier. But there is one between the hooks `setup` and `on_fit_start`."""
+    """For what comes before a fit's own barrier: the tuner's loops, and a loader for `estimated_stepping_batches`.
 
-    def __init__(self, settings: str) -> None:
-        self._settings = settings
+    Lightning has a barrier right after the hook `setup`.
+    """
+
+    def __init__(self) -> None:
         self._roll_calls: weakref.WeakKeyDictionary[Any, RollCall] = weakref.WeakKeyDictionary()  # by trainer
-        self.attendances: weakref.WeakKeyDictionary[Any, Attendance] = weakref.WeakKeyDictionary()
+        self._attendances: weakref.WeakKeyDictionary[Any, Attendance] = weakref.WeakKeyDictionary()
 
-    def before_barrier(self, trainer: Any) -> None:
-        self._roll_calls[trainer] = RollCall(dist.distributed_c10d._get_default_group(), "setup", self._settings)
+    def answer(self, trainer: Any, settings: str) -> None:
+        self._roll_calls[trainer] = RollCall(dist.distributed_c10d._get_default_group(), "setup", settings)
         self._roll_calls[trainer].answer()
 
-    def after_barrier(self, trainer: Any) -> None:
+    def attendance(self, trainer: Any) -> Attendance | None:
+        """None before that barrier, and if there was no such roll call."""
         if trainer in self._roll_calls:
+            if module_of(trainer)._current_fx_name == "setup":
+                return None
             roll_call = self._roll_calls.pop(trainer)
-            self.attendances[trainer] = roll_call.attendance(torch.device("cpu"), follows_barrier=True)
+            self._attendances[trainer] = roll_call.attendance(torch.device("cpu"), follows_barrier=True)
+        return self._attendances.get(trainer)
+
+
+at_setup = SetupRollCall()
+
+
+@contextlib.contextmanager
+def coordinator_for(trainer: Any) -> Iterator[Coordinator | None]:
+    """Where Lightning makes a loader, whose length all ranks then compare. Before a fit it lasts only so long."""
+    attendance = None if identity(trainer) in running_fits else at_setup.attendance(trainer)
+    with contextlib.ExitStack() as cleanup:
+        coordinator = talking_coordinator()
+        if attendance and attendance.is_complete:
+            with contextlib.suppress(CannotCoordinate):
+                coordinator = Coordinator(dist.distributed_c10d._get_default_group(), trainer.strategy.root_device)
+                cleanup.callback(coordinator.close)
+        yield coordinator
 
 
 class Meeting(FitListener):
     """Until it succeeds, the fit is stock."""
 
-    def __init__(
-        self, fit: Fit, settings: str, at_setup: Attendance | None, listeners: Callable[[], Sequence[FitListener]]
-    ) -> None:
-        self._fit, self._at_setup, self._listeners = fit, at_setup, listeners
+    def __init__(self, fit: Fit, settings: str, listeners: Callable[[], Sequence[FitListener]]) -> None:
+        self._fit, self._at_setup, self._listeners = fit, at_setup.attendance(fit.trainer), listeners
         occasion = "fit" if fit.trains else "evaluation"
         self._roll_call = RollCall(dist.distributed_c10d._get_default_group(), occasion, settings)
         self._at_barrier = Wraps()

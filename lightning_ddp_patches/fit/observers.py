@@ -61,6 +61,7 @@ class StepTracker(FitListener):
         coordinator.epoch_length = int(length) if length < sys.maxsize else 0
         coordinator.progress.step = StepId(trainer.current_epoch, index)
         coordinator.progress.next_stage(is_among_batches=True)
+        coordinator.progress.is_before_step = True
 
     @override
     def on_batch_end(self) -> None:

@@ -110,7 +110,7 @@ class LightningDriver(Driver):
         self._fit.tell.on_training_step()
         self._awaits_backward, settled = True, self._backwards_settled
         progress = self._fit.coordinator.progress
-        progress.is_in_step = True
+        progress.is_before_step, progress.is_in_step = False, True
         try:
             output = wrapped(*args, **kwargs)
         finally:

@@ -47,8 +47,7 @@ class Decisions:
         fit.wraps.wrap(ReduceLROnPlateau, "step", never_compiled(self._plateau_step))
         for plateau in plateaus:
             if not is_lightnings(type(plateau).step, "torch."):  # an override may never call its base class
-                fit.wraps.wrap(plateau, "step", never_compiled(self._plateau_step))
-                fit.wraps.wrap(plateau, "state_dict", _without_our_wraps)
+                fit.wraps.wrap_stateful(plateau, "step", never_compiled(self._plateau_step))
         return has_monitor or bool(plateaus) or any(each.get("reduce_on_plateau") for each in fit.schedulers())
 
     @contextlib.contextmanager
@@ -96,12 +95,6 @@ class Decisions:
             kwargs = {**kwargs, "metrics": self._by_hand(numbers[0], kwargs["metrics"])}
         with self._deciding("", [], []):
             return wrapped(*args, **kwargs)
-
-
-def _without_our_wraps(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A scheduler's state is its `__dict__`."""
-    state = wrapped(*args, **kwargs)
-    return {key: value for key, value in state.items() if not (key in ("step", "state_dict") and callable(value))}
 
 
 def _keys_of(callback: Any) -> list[str]:

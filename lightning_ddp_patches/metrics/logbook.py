@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     moment: tuple[int, int] = (-1, -1)  # ranks that logged it for the same decision have the same
     weight: Any = 1  # the samples behind the epoch's value
     reduction: str = "mean"
-    is_share: bool = False  # the steps added to it, and it was not reduced over the ranks
+    is_rank_zeros: bool = False  # it was logged with `rank_zero_only`
 
 
 def as_number(value: Any) -> float | None:
@@ -32,7 +32,7 @@ def as_number(value: Any) -> float | None:
 
 
 def tally_of(value: Any, weight: float = 1.0) -> Tally:
-    return Tally.of(float(value), weight, is_double=getattr(value, "dtype", None) == torch.float64)
+    return Tally.of(float(value), weight, is_double=getattr(value, "dtype", None) is torch.float64)
 
 
 def name_of_reduction(function: Any) -> str:
@@ -50,7 +50,7 @@ def batch_size_of(batch: Any, fit: Fit) -> int:
     """As Lightning finds it before 1.4."""
     try:
         return int(fit.internals.log.record.owner(fit.package).unpack_batch_size(batch))
-    except RecursionError:
+    except (RecursionError, TypeError):
         return 1
 
 
@@ -74,7 +74,7 @@ class LogBook(FitListener):
         name = key[: decorations.start()]
         entry = self._entries.get((name + suffix, loader))
         if entry is None and suffix == "_step":
-            return self._entries.get((name, loader), Entry())._replace(weight=1, is_share=False)
+            return self._entries.get((name, loader), Entry())._replace(weight=1)
         return entry or self._entries.get((name, loader), Entry())
 
     @override
@@ -95,9 +95,10 @@ class LogBook(FitListener):
         if metric.is_tensor:
             weight = getattr(metric, "cumulated_batch_size", 1) if meta.on_epoch else 1
             is_synced = meta.sync.should or (meta.on_epoch and self._fit.internals.log.forces_sync)
-            is_share = meta.on_epoch and not is_synced and "epoch" not in meta.fx
             reduction = "mean" if is_synced else name_of_reduction(meta.reduce_fx)
-            entry = Entry(self._moment(meta.on_epoch), weight, reduction, is_share)
+            entry = Entry(
+                self._moment(meta.on_epoch), weight, reduction, bool(getattr(meta.sync, "rank_zero_only", False))
+            )
             self._entries[meta.name, meta.dataloader_idx or 0] = entry
         return result
 
@@ -111,5 +112,5 @@ class LogBook(FitListener):
             is_weighted = is_of_epoch and not is_summary
             weight = self._batch_size + earlier.weight * (earlier.moment == moment) if is_weighted else 1
             reduction = "mean" if given["sync_dist"] else name_of_reduction(given["reduce_fx"])
-            self._entries[key] = Entry(moment, weight, reduction, is_weighted and not given["sync_dist"])
+            self._entries[key] = Entry(moment, weight, reduction)
         return wrapped(*args, **kwargs)

@@ -7,7 +7,7 @@ Afterwards `callback_metrics` is the rank's own again.
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import torch
 
@@ -25,6 +25,15 @@ from .logbook import Entry, LogBook, as_number, tally_of
 
 _ABSENT = object()
 _FREE_NAME = "_get_metric_interpolated_filepath_name"
+
+
+class _Label(NamedTuple):
+    """Of one name's labels only the highest counts. A rank that has not logged it lately still has an old value."""
+
+    name: str
+    is_rank_zeros: bool
+    moment: tuple[int, int]
+    reduction: str
 
 
 class MonitoredValues(Patch):
@@ -100,25 +109,23 @@ class MonitoredValues(Patch):
         """One question. Returns the values that are to take the place of this rank's."""
         tallies = {}
         for key, (value, entry) in mine.items():
-            if as_number(value) is not None:
+            if as_number(value) is not None and not (entry.is_rank_zeros and self.fit.coordinator.rank):
                 weight = float(entry.weight) if entry.reduction == "mean" else 1.0
-                tallies[portable(key), entry.moment, entry.reduction, entry.is_share] = tally_of(value, weight or 1.0)
+                label = _Label(portable(key), entry.is_rank_zeros, entry.moment, entry.reduction)
+                tallies[label] = tally_of(value, weight or 1.0)
         own_keys = {portable(key): key for key in mine}
         merged = self.fit.coordinator.ask(Topic.MONITOR, tuple(own_keys), tallies).tallies
         agreed = {}
-        # A rank that has not logged a key lately still has its old value, so only the latest count.
-        for label in {label[0]: label for label in sorted(merged)}.values():
-            name, _, reduction, is_share = label
-            key = own_keys[name]
-            agreed[key] = self._combined(key, merged[label], reduction, is_share, mine[key][0])
+        for label in {label.name: label for label in sorted(merged)}.values():
+            key = own_keys[label.name]
+            agreed[key] = self._combined(key, merged[label], label.reduction, mine[key][0])
         return {key: value for key, value in agreed.items() if value is not mine[key][0]}
 
-    def _combined(self, key: str, tally: Tally, reduction: str, is_share: bool, own: Any) -> Any:
+    def _combined(self, key: str, tally: Tally, reduction: str, own: Any) -> Any:
         if not tally.is_unanimous:
             self._have_differed.add(key)
-        # The ranks' sums can be equal by chance. They can also be equal because each rank has all of the data.
-        are_shares = key in self._have_differed or (is_share and self.fit.find(self.fit.internals.data.shards))
-        is_final = tally.is_unanimous and not (reduction == "sum" and are_shares)
+        # Sums that have always been equal may have been reduced by the user. Otherwise they are equal by chance.
+        is_final = tally.is_unanimous and not (reduction == "sum" and key in self._have_differed)
         if is_final and as_number(own) == tally.lowest:
             return own
         value = tally.lowest if is_final else tally.reduced(reduction)

@@ -144,12 +144,17 @@ class StopTogether(Patch):
         """It is if every rank makes it here. If not, it is held."""
         if request in self._held:
             return False
-        if not self.fit.in_lockstep or self.fit.coordinator.ask(Topic.STOP, request.name, within_stage=True).all_came:
+        if not self.fit.in_lockstep or self._is_made_by_all(request):
             self._grant(request)
             return True
         self._held.add(request)
         self._post()
         return False
+
+    def _is_made_by_all(self, request: _Request) -> bool:
+        answer = self.fit.coordinator.ask(Topic.STOP, request.name, within_stage=True)
+        have_left = all(each.data_reach and each.data_reach.has_left_epoch for each in answer.others)
+        return answer.all_came or (request is _Request.END_EPOCH and bool(answer.others) and have_left)
 
     def _checkpoint(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The last one has collectives, so it can be saved only if every rank is leaving."""

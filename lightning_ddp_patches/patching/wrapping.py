@@ -69,6 +69,12 @@ class Wraps:
             if module_name.startswith(package + ".") and getattr(other, "__dict__", {}).get(name) is original:
                 self.replace(other, name, replacement)
 
+    def wrap_stateful(self, instance: Any, name: str, wrapper: Wrapper) -> None:
+        """For an object whose `state_dict` may be its `__dict__`, as a scheduler's is."""
+        self.wrap(instance, name, wrapper)
+        if hasattr(instance, "state_dict"):
+            self.wrap(instance, "state_dict", _without_wrappers)
+
     def wrap_in_class(self, instance: Any, name: str, wrapper: Wrapper) -> None:
         """For one object, on the class that defines the method. `wrap` would show in the object's `__dict__`."""
 
@@ -95,6 +101,13 @@ class Wraps:
         """For what wrapt cannot wrap. The replacement has to be harmless if it stays."""
         self._replaced.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
         setattr(owner, name, replacement)
+
+
+def _without_wrappers(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    state = wrapped(*args, **kwargs)
+    if type(state) is not dict:
+        return state
+    return {key: value for key, value in state.items() if not isinstance(value, _FunctionWrapper)}
 
 
 class SharedWraps:

@@ -172,7 +172,7 @@ class Coordinator:
         try:
             answer = self._board.ask(question, tallies, stock_waits or topic in TOPICS_BEFORE_BACKWARD)
         except TimedOut as error:
-            raise RuntimeError(f"{error} That is the process group's time-out.") from None
+            raise TimedOut(f"{error} That is the process group's time-out.") from None
         except RuntimeError as error:  # a rank has died, or has finished and taken the store with it
             log.log(self._level_of_loss, "%srank %d is %s alone: %s", PREFIX, self.rank, topic.value, error)
             self._level_of_loss = logging.DEBUG

@@ -21,6 +21,7 @@ class Topic(enum.Enum):
     can go on to the other.
     """
 
+    OUT_OF_DATA = "waiting to learn whether the others need it, with no data left"
     EMPTY_BACKWARD = "stepping an optimizer after a backward that reached no parameter"
     STOP = "asking to stop"
     DRAW = "drawing an epoch's samples"
@@ -36,6 +37,7 @@ class Topic(enum.Enum):
     HAND_OVER = "handing its state to ranks that have run out of data"
     EVALUATION_START = "starting an evaluation"
     EPOCH_END = "ending an epoch"
+    GATHER = "gathering or reducing a tensor"
     FAILURE = "leaving by an exception"
     FIRST_BATCH = "fetching the epoch's first batch"
     NEXT_BATCH = "waiting to learn whether the epoch goes on"
@@ -87,6 +89,7 @@ class Position(NamedTuple):
     sits_out: bool = False  # it has no loss for that backward
     is_in_step: bool = False  # in `training_step`
     collectives_in_steps: int = 0  # the user's own, of all ranks
+    talked_before: StepId = StepId(-1)  # the last step between whose batch's start and itself it began a collective
     has_ended: bool = False  # its training
     has_left: bool = False  # the fit
     waits_elsewhere: bool = False  # for a waiting rank, in `recv` or in a smaller group. Only `settle` can tell

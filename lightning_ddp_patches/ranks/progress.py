@@ -19,13 +19,15 @@ class Progress(Watcher):
     def __init__(self, group: Any) -> None:
         self.place = Place()  # replaced whole, because another thread reads it
         self.step = StepId()
-        self.is_among_batches = self.is_in_step = False
+        self.is_among_batches = self.is_before_step = self.is_in_step = False
+        self._talked_before = StepId(-1)
         self.owes_buckets = False  # others wait in torch's reducer, from where they cannot say so
         self.has_ended = self.has_left = False
         self.data_reach: Any = None
         # Both are set by the coordinator.
         self.before_leaving: Callable[[bool], None] | None = None  # the segment. It hears if that is for a channel
         self.on_move: Callable[[], None] | None = None
+        self.before_users_collective: Callable[[str, tuple[Any, ...]], None] | None = None  # of all ranks
         self._group, self._ranks = group, ranks_of(group) or []
         self._backward_began_at, self._sits_out = Place(), False
         self._thread_of_backward = self._collectives_in_steps = 0
@@ -44,6 +46,7 @@ class Progress(Watcher):
             sits_out=self._sits_out,
             is_in_step=self.is_in_step,
             collectives_in_steps=self._collectives_in_steps,
+            talked_before=self._talked_before,
             has_ended=self.has_ended,
             has_left=self.has_left,
             data_reach=self.data_reach,
@@ -55,6 +58,7 @@ class Progress(Watcher):
         self.place = Place(segment, stage, point + 1)
 
     def next_stage(self, is_among_batches: bool) -> None:
+        self.is_before_step = False
         self.is_among_batches, self.place = is_among_batches, Place(self.place.segment, self.place.stage + 1)
         if self.on_move:
             self.on_move()
@@ -90,7 +94,8 @@ class Progress(Watcher):
         is_message = name in ("send", "recv", "recv_anysource")
         channel = self._message_channel(group, name, args) if is_message else self._group_channel(group)
         if channel is None and not is_message:
-            self._collectives_in_steps += self.is_in_step and name not in _NOT_THE_USERS
+            if name not in _NOT_THE_USERS:
+                self._note_users_collective(name, args)
             self.next_segment()
         if channel is None or not channel.ranks:
             return None
@@ -104,7 +109,14 @@ class Progress(Watcher):
     def stop_watching(self) -> None:
         super().stop_watching()
         self._wraps.undo()
-        self.before_leaving = self.on_move = None
+        self.before_leaving = self.on_move = self.before_users_collective = None
+
+    def _note_users_collective(self, name: str, args: tuple[Any, ...]) -> None:
+        if self.before_users_collective:
+            self.before_users_collective(name, args)
+        self._collectives_in_steps += self.is_in_step
+        if self.is_before_step:
+            self._talked_before = self.step
 
     def _group_channel(self, group: Any) -> Channel | None:
         """None for a group that has all of our ranks."""

@@ -10,7 +10,7 @@ SECONDS_TO_NAME_A_WAIT = 300.0
 _SECONDS_BEFORE_PROBE = 2.0
 
 
-class TimedOut(Exception):
+class TimedOut(RuntimeError):
     """The process group's own time-out has passed."""
 
 

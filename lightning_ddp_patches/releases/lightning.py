@@ -35,7 +35,7 @@ class Internals(NamedTuple):
     automatic: str  # the object that has `automatic_optimization`
     rejects_none: bool = False  # raises if `training_step` returns None on several ranks
     stage: Target | None = None  # a run that also evaluates and predicts, and has a barrier that the loop may lack
-    tunes_in_hooks: bool = False  # the tuner's callbacks run the fit loop directly, with no barrier
+    meets_at_setup: bool = False  # loaders, and from 1.8 the tuner's loops, can come before the fit's barrier
     # These have tables of their own.
     loop: LoopInternals = LOOP_INTERNALS["1.0"]
     data: LoaderInternals = LOADER_INTERNALS["1.0"]
@@ -99,8 +99,9 @@ _V1_6 = _V1_5._replace(
     backward=Method("strategy", Target("strategies", "Strategy.backward", 2)),
     inner_backward=_precision_backward("strategy"),
     strategy="strategy",
+    meets_at_setup=True,
 )
-_V1_8 = _V1_6._replace(runs=(*_V1_6.runs, Target("loops.fit_loop", "FitLoop.run", 1)), tunes_in_hooks=True)
+_V1_8 = _V1_6._replace(runs=(*_V1_6.runs, Target("loops.fit_loop", "FitLoop.run", 1)))
 _V2_0 = _V1_8._replace(
     runs=(Target("loops.fit_loop", "_FitLoop.run", 1),),
     stage=Target(_TRAINER, "Trainer._run_stage", 1),

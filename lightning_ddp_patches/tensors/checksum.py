@@ -23,11 +23,18 @@ def has_checksum(tensor: torch.Tensor) -> bool:
     if "Uninitialized" in type(tensor).__name__ or type(tensor.data) is not torch.Tensor:
         return False
     is_exotic = tensor.is_quantized or getattr(tensor, "is_nested", False) or tensor.device.type in TRACING_DEVICES
-    return not is_exotic and tensor.layout == torch.strided and tensor.dtype in _DTYPES
+    return not is_exotic and tensor.layout == torch.strided and tensor.dtype in _DTYPES and not _is_freed(tensor)
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """As by `storage().resize_(0)`, with which offloading keeps a weight's shape. Reading it can crash the process."""
+    storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
+    return bool(tensor.numel()) and not storage.size()
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    values = tensor.detach()
+    values = tensor.detach().rename(None) if any(getattr(tensor, "names", ())) else tensor.detach()
+    values = values.resolve_conj().resolve_neg() if hasattr(values, "resolve_conj") else values
     values = values.to_dense() if values.is_sparse else values
     values = torch.view_as_real(values) if values.is_complex() else values
     total = 0

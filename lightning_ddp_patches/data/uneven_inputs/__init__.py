@@ -42,6 +42,7 @@ class UnevenInputs(Patch):
         self._hears_hooks = False  # a fork's loop may go around them
         self._stand_in, self._hand_over = StandIn(fit), HandOver(fit)
         self._has_warned = False
+        self._has_kept_local = False  # its last backward
 
     @staticmethod
     @override
@@ -60,12 +61,16 @@ class UnevenInputs(Patch):
 
     @override
     def on_backward_start(self, is_local: bool) -> None:
-        epoch = self._epoch
+        epoch, self._has_kept_local = self._epoch, is_local
         if epoch and epoch.is_uneven and not self.fit.is_automatic and self.fit.driver:
             progress, parameters = self.fit.coordinator.progress, self.fit.driver.engine.index.parameters
             reach = progress.data_reach or DataReach(0, -1)
             cleared = cleared_gradients({slot: each.grad for slot, each in parameters.items()})
             progress.data_reach = reach._replace(cleared=cleared | (reach.cleared or 0))
+
+    @override
+    def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
+        self._has_kept_local = is_local
 
     @override
     def on_gradients_averaged(self, averaged: Averaged) -> None:
@@ -76,13 +81,16 @@ class UnevenInputs(Patch):
 
     @override
     def on_optimizer_stepped(self, optimizer: Any) -> None:
+        driver = self.fit.driver
+        if driver and not driver.engine.index.ever_averaged and self._has_kept_local:
+            self.fit.in_lockstep = False  # each rank trains by itself, as in local SGD, so none waits for another
         self._hand_over.note_step(optimizer)
         self._stand_in.note_step(optimizer)
 
     @override
     def on_batch_end(self) -> None:
         epoch = self._epoch
-        if epoch and epoch.is_uneven:
+        if epoch and epoch.is_uneven and self.fit.in_lockstep:
             self._hand_over.run(self._stand_in.is_idle, epoch.is_ending)
         self._hand_over.forget_steps()
 

@@ -12,13 +12,13 @@ from typing import Any, Callable
 
 from ...fit.fit import Fit
 from ...ranks.broadcast import broadcast
-from ...ranks.positions import Topic
+from ...ranks.positions import StepId, Topic
 from ...ranks.tallies import Tally, tallies_of
 from .. import loaders
 from ..loader_requests import changed
 from .batch_feed import Fetch, Fetched
+from .own_ways import ends_by_count, may_answer_at_epoch_end
 from .stand_in import DataReach, StandIn
-from .stock_outcome import stock_finishes
 
 
 class UnevenEpoch:
@@ -91,9 +91,10 @@ class UnevenEpoch:
         answer = coordinator.ask(Topic.FIRST_BATCH, tallies=mine)
         if not answer.all_came:
             return False
+        coordinator.progress.data_reach = None
         counts, interval = answer.tallies["count"], answer.tallies["interval"].highest
         if not counts.is_unanimous:
-            if stock_finishes(fit, counts.lowest):
+            if ends_by_count(fit, counts.lowest):
                 fit.in_lockstep = False
                 return False
             self._shortest_count = counts.lowest
@@ -107,7 +108,7 @@ class UnevenEpoch:
 
     def _at_end_of_data(self, mine: Fetched | None, index: int) -> Fetched | None:
         coordinator = self._fit.coordinator
-        if not self.is_uneven and self._shortest_count == math.inf and stock_finishes(self._fit, self._own_batches):
+        if not self.is_uneven and self._shortest_count == math.inf and ends_by_count(self._fit, self._own_batches):
             return mine  # whether the epochs do drift shows at the next backward
         coordinator.progress.next_point()
         tallies = {"has_batch": Tally.of(mine is not None), coordinator.rank: Tally.of(self._own_batches)}
@@ -125,8 +126,22 @@ class UnevenEpoch:
             self.note_uneven()
         if not self.is_uneven or not (another_goes_on or has_batch.highest):  # even, or no rank has a batch
             return mine
+        if mine is None and not self._stand_in.is_idle and not self._is_needed(index):
+            coordinator.progress.data_reach = DataReach(self.number, index - 1, has_left_epoch=True)
+            self.real_batches.clear()
+            return None
         self._stand_in.start(is_idle=mine is None)
         return Fetched(mine.item if mine else _copy_of_nest(self._spare), self.is_ending)
+
+    def _is_needed(self, index: int) -> bool:
+        """Waits to see what the ranks with data do. The job may have a way of its own to end their epoch."""
+        step = StepId(self._fit.trainer.current_epoch, index)
+        for other in self._fit.coordinator.ask(Topic.OUT_OF_DATA).others:
+            if other.question and (other.question.topic, other.question.subject) == (Topic.STOP, "END_EPOCH"):
+                return False
+            if other.talked_before >= step and may_answer_at_epoch_end(self._fit):
+                return False
+        return True
 
 
 def _whole(count: float) -> float:

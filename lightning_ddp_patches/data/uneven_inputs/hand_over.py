@@ -52,7 +52,7 @@ class HandOver:
         # DDP takes the buffers from rank 0, which would undo what the ranks with data put in them.
         with_buffers = source != 0 and fit.wrapper.broadcast_buffers
         state = self._collect(with_buffers, is_last) if coordinator.rank == source else {}
-        state = broadcast(state, source, coordinator)
+        state = broadcast(state, source, coordinator, self._tensors_by_place(), is_wanted=is_idle)
         if is_idle:
             with torch.no_grad():
                 self._adopt(state)
@@ -107,6 +107,13 @@ class HandOver:
             for slot in averaged.keys() - fit.driver.engine.local.slots():
                 if slot in cleared or averaged[slot].grad is None:
                     averaged[slot].grad = None if slot in absent else torch.zeros_like(averaged[slot])
+
+    def _tensors_by_place(self) -> dict[Any, torch.Tensor]:
+        places: dict[Any, Any] = {**self._frozen(), **self._buffers(), **self._averaged()}
+        for number, optimizer in enumerate(self._fit.optimizers()):
+            for slot, parameter in self._averaged().items():
+                places.update({(number, slot, key): each for key, each in optimizer.state.get(parameter, {}).items()})
+        return {place: each for place, each in places.items() if torch.is_tensor(each)}
 
     def _averaged(self) -> dict[int, torch.Tensor]:
         return dict(self._fit.driver.engine.index.parameters) if self._fit.driver else {}

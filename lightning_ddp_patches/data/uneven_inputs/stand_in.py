@@ -24,6 +24,7 @@ class DataReach(NamedTuple):
 
     epoch: int
     goes_on_after: int  # the index of a batch that was not its last
+    has_left_epoch: bool = False  # at the end of its own data, where the others have more
     cleared: int | None = None  # `cleared_gradients`, before its manual backwards since the last that synchronised
 
 

@@ -46,11 +46,16 @@ class BuffersDiffer(Comparison):
         self._wraps = None
 
     def _broadcast(self, wrapped: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, ignored = wrapped(*args, **kwargs), ignored_by(wrapper)
+        result = wrapped(*args, **kwargs)
+        with self.boundary:
+            self._note(wrapper)
+        return result
+
+    def _note(self, wrapper: Any) -> None:
+        ignored = ignored_by(wrapper)
         left_out = {id(each) for name, each in wrapper.module.named_buffers() if name in ignored}
         named = [(name, each) for name, each in self.fit.module.named_buffers() if id(each) not in left_out]
         self._sums = self._sums or {name: checksum(each) for name, each in named if has_checksum(each)}
-        return result
 
     @override
     def facts(self) -> Iterable[Hashable]:

@@ -8,6 +8,7 @@ from ...fit.fit import Fit
 from ...fit.listener import FitListener
 from ...patching.messages import ranks_in_words
 from ...ranks.masks import members_of
+from ..boundary import Boundary
 from ..verdict import Finding, Verdict
 
 Holders = Dict[Any, int]  # each fact, with a mask of the ranks that gave it
@@ -18,6 +19,7 @@ class Check(FitListener):
 
     def __init__(self, fit: Fit, verdict: Verdict) -> None:
         self.fit, self.verdict = fit, verdict
+        self.boundary = Boundary(self.code, verdict)
 
     def note_checked(self, what: str) -> None:
         self.verdict.checked[self.code] = what

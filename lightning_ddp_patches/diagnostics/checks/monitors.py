@@ -30,11 +30,13 @@ class MonitorDiffers(Check):
     @contextlib.contextmanager
     def _deciding(self, who: str, keys: list[str], copies: list[dict[str, Any]]) -> Iterator[None]:
         metrics = self.fit.trainer.callback_metrics
-        self._compare(who, {repr(portable(key)): metrics.get(key) for key in keys})
+        with self.boundary:
+            self._compare(who, {repr(portable(key)): metrics.get(key) for key in keys})
         yield
 
     def _by_hand(self, optimizer: int, value: Any) -> Any:
-        self._compare(f"the plateau scheduler of optimizer {optimizer}", {"a value": value})
+        with self.boundary:
+            self._compare(f"the plateau scheduler of optimizer {optimizer}", {"a value": value})
         return value
 
     def _compare(self, who: str, values: dict[str, Any]) -> None:

@@ -33,13 +33,18 @@ class SameOrder(Check):
         self.fit.wraps.wrap(_BaseDataLoaderIter, "_next_index", self._next_index)
 
     def _next_index(self, wrapped: Any, iterator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        index, key = wrapped(*args, **kwargs), id(iterator._index_sampler)
+        index = wrapped(*args, **kwargs)
+        with self.boundary:
+            self._note(iterator, index)
+        return index
+
+    def _note(self, iterator: Any, index: Any) -> None:
+        key = id(iterator._index_sampler)
         if key not in self._passes or self._passes[key][0] is not iterator._sampler_iter:
             self._passes[key] = (iterator._sampler_iter, [])
         samples = self._passes[key][1]
         if len(samples) < _SAMPLES_KEPT:
             samples += map(str, index if isinstance(index, (list, tuple)) else [index])
-        return index
 
     @override
     def on_epoch_done(self) -> None:

@@ -51,11 +51,14 @@ class SameRandomNumbers(Comparison):
         worker = torch.utils.data.get_worker_info()
         if self.fit.is_evaluating or (worker and worker.id):
             return wrapped(*args, **kwargs)
-        streams = RandomStreams()
-        before, batch = streams.get(), wrapped(*args, **kwargs)
-        for stream, state in _used(before, streams.get()).items():
-            place = bool(worker) * len(_STREAMS) + _STREAMS.index(stream)
-            self._of_loading[place] = self._of_loading[place] or state
+        streams, before = RandomStreams(), {}
+        with self.boundary:
+            before = streams.get()
+        batch = wrapped(*args, **kwargs)
+        with self.boundary:
+            for stream, state in _used(before, streams.get()).items():
+                place = bool(worker) * len(_STREAMS) + _STREAMS.index(stream)
+                self._of_loading[place] = self._of_loading[place] or state
         return batch
 
     @override
