@@ -7,10 +7,12 @@ import os
 import pickle
 from unittest import mock
 
+import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from harness import programs
+import wrapt
+from harness import jobs, programs
 from harness.program import WIDTH, assert_as_on_stock, batch, block, build, fit, mismatch, module_for, naive, weights
 from harness.ranks import launch
 from harness.releases import LIGHTNING, quiet, rank_trainer

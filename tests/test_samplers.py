@@ -190,9 +190,9 @@ def test_one_that_ignores_its_sampler_is_dealt():
     assert batches_of(run(job)) == [[n, n + 8] for n in range(8)]
 
 
-def with_attributes(sampler, **attributes):
-    vars(sampler).update(attributes)
-    return sampler
+def with_attributes(holder, **attributes):
+    vars(holder).update(attributes)
+    return holder
 
 
 @pytest.mark.parametrize(
