@@ -19,7 +19,7 @@ from harness.program import build
 from turns import take_turns
 from workloads import WORKS, Gan, Tiny, Transformer
 
-from lightning_ddp_patches.diagnostics.guard import next_check
+from lightning_ddp_patches.diagnostics.looks import next_check
 from lightning_ddp_patches.tensors.checksum import checksum
 
 

@@ -27,7 +27,7 @@ BLOCKS, STEPS, PARAMETERS = 8, 6, 1000
 def end_vote(rank):
     """Of a rank that has touched other parameters than the rest."""
     touched = mask_of(random.Random(rank).sample(range(PARAMETERS), PARAMETERS // 4))
-    return EndVote(touched, 0, 0, 0, 0, *[Alike(rank)] * 5, *[0] * 8)
+    return EndVote(touched, 0, 0, 0, 0, *[Alike(rank)] * 5, *[0] * 9)
 
 
 def seconds_of(action):

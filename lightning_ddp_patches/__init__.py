@@ -3,7 +3,7 @@
 # The .pth file imports this module in every Python process, so it imports nothing until it must.
 from . import _startup
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ParameterReport", "patch_ddp", "status", "undo"]
 
 TYPE_CHECKING = False
@@ -39,6 +39,9 @@ def undo() -> None:
     _startup.stop_watching()
     for installation in _startup.installations.values():
         installation.undo()
+    for wraps in _startup.disclaimers.values():
+        wraps.undo()
+    _startup.disclaimers.clear()
 
 
 def __getattr__(name: str) -> "Any":

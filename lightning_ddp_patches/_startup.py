@@ -7,14 +7,23 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .installation import Installation
+    from .patching.wrapping import Wraps
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+_FABRICS = ("lightning_fabric", "lightning.fabric")
 started_by_pth = False
 installations: "dict[str, Installation]" = {}  # by package name
+disclaimers: "dict[str, Wraps]" = {}  # of Fabric, likewise
 
 
 def on_import(lightning: "Any") -> None:
     """Also the entry point for wrapt's post-import hooks."""
+    if lightning.__name__ in _FABRICS:
+        from .diagnostics.fabric import disclaim
+
+        if lightning.__name__ not in disclaimers:
+            disclaimers[lightning.__name__] = disclaim(lightning)
+        return
     from .installation import Installation
 
     known = installations.get(lightning.__name__)
@@ -28,7 +37,15 @@ def on_import(lightning: "Any") -> None:
 
 def callbacks_factory() -> "list[Any]":
     """Lightning's entry point. Loading it imports this package, which is all that it is for."""
+    import logging
+
+    logging.getLogger(sys._getframe(1).f_globals.get("__name__")).addFilter(_is_not_about_us)
     return []
+
+
+def _is_not_about_us(record: "Any") -> bool:
+    """Lightning 1.7 to 2.0 log "Adding 0 callbacks from entry point" for every Trainer."""
+    return "Adding 0 callbacks from entry point 'lightning_ddp_patches'" not in str(record.msg)
 
 
 class _Loader:
@@ -49,7 +66,7 @@ class _Finder:
         self._asking: set[str] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in PACKAGES or name in self._asking:
+        if name not in PACKAGES + _FABRICS or name in self._asking:
             return None
         from importlib.util import find_spec
 
@@ -71,7 +88,7 @@ _finder = _Finder()
 
 
 def watch() -> None:
-    for name in PACKAGES:
+    for name in PACKAGES + _FABRICS:
         if getattr(sys.modules.get(name), "__file__", None):
             on_import(sys.modules[name])
     if _finder not in sys.meta_path:

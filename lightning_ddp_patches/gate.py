@@ -8,7 +8,7 @@ import torch
 
 from .catalogue import PATCHES
 from .fit.patch import Patch
-from .patching.settings import ENABLE_VARIABLE, MODE_VARIABLE, SKIP_VARIABLE, Settings
+from .patching.settings import ENABLE_VARIABLE, MODE_VARIABLE, ONLY_VARIABLE, SKIP_VARIABLE, Settings
 from .patching.targets import Target
 from .patching.versions import release_of
 from .releases.lightning import SUPPORTED_LIGHTNING, SUPPORTED_TORCH, TESTED_LIGHTNING, Internals, internals_of
@@ -48,7 +48,9 @@ class Gate:
             return PatchState(SWITCHED_OFF, f"{MODE_VARIABLE}={settings.mode}")
         if patch.name in settings.skipped:
             return PatchState(SWITCHED_OFF, f"named in {SKIP_VARIABLE}")
-        if patch.is_opt_in and patch.name not in settings.enabled:
+        if settings.only and patch.name not in _with_needs(settings.only):
+            return PatchState(SWITCHED_OFF, f"not named in {ONLY_VARIABLE}")
+        if patch.is_opt_in and patch.name not in settings.enabled | settings.only:
             return PatchState(SWITCHED_OFF, f"not named in {ENABLE_VARIABLE}")
         if self.release and SUPPORTED_LIGHTNING.holds(self.release) and not patch.releases.holds(self.release):
             return PatchState(NOT_NEEDED, f"the fault is in releases {patch.releases}")
@@ -71,3 +73,12 @@ class Gate:
             if not supported.holds(release):
                 return f"{name} {version} is older than {supported.first}"
         return None if torch.distributed.is_available() else "this build of torch has no torch.distributed"
+
+
+def _with_needs(names: frozenset[str]) -> set[str]:
+    """Where a patch needs one of several and none is named, it gets them all."""
+    chosen = set(names)
+    for patch in reversed(PATCHES):
+        if patch.name in chosen and chosen.isdisjoint(patch.needs_one_of):
+            chosen.update(patch.needs_one_of)
+    return chosen

@@ -2,12 +2,10 @@
 
 import contextlib
 import io
-import json
 import os
 import random
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import pytorch_lightning as pl
@@ -15,44 +13,11 @@ import torch
 from harness.jobs import SAMPLES, Job, Stream, features, rank
 from harness.ranks import launch, switch
 from harness.releases import LIGHTNING, TORCH, quiet
+from harness.verdicts import observe
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_ddp_patches.patching.settings import read_settings
-
-
-class Outcome(NamedTuple):
-    printed: str
-    report: dict
-    raised: str
-    warnings: list
-
-    @property
-    def codes(self):
-        return [each["code"] for each in self.report["findings"]]
-
-    def finding(self, code):
-        return " ".join(self.report["findings"][self.codes.index(code)].values())
-
-
-def observe(job_class, mode="audit", count=2, skip=""):
-    """What rank 0 printed, wrote, raised and warned of. The others must say nothing."""
-
-    def watch():
-        os.environ["LIGHTNING_DDP_PATCHES_REPORT"] = " new folder/report.json "
-        switch(mode, skip)
-        printed, raised = io.StringIO(), ""
-        with contextlib.redirect_stderr(printed):
-            try:
-                job_class().run()
-            except (RuntimeError, ZeroDivisionError) as error:
-                raised = str(error)
-        return printed.getvalue(), None if rank() else json.loads(Path("new folder/report.json").read_text()), raised
-
-    first, *others = launch(watch, count)
-    assert not any("lightning_ddp_patches" in each.value[0] or each.said("lightning_ddp_patches: ") for each in others)
-    assert all(each.value[2] == first.value[2] for each in others)
-    return Outcome(*first.value, first.said("lightning_ddp_patches: "))
 
 
 class Sound(Job):
@@ -83,8 +48,8 @@ class Sound(Job):
 def test_a_clean_audit_says_what_it_checked():
     outcome = observe(Sound)
     assert "audit found nothing in 8 optimizer steps, on 2 ranks." in outcome.printed
-    assert "Could not check: nothing." in outcome.printed
-    assert len(outcome.report["runs"][0]["checked"]) == 8
+    assert (list(outcome.run["not_checked"]), outcome.run["would_change"]) == (["would-change"], [])
+    assert len(outcome.run["checked"]) == 10
     assert not outcome.codes and not outcome.warnings and not outcome.raised
 
 

@@ -12,8 +12,9 @@ from harness.jobs import Job, Stream, rank, run
 from harness.releases import LIGHTNING, TORCH
 from torch.utils.data import DataLoader
 
-from lightning_ddp_patches.diagnostics import guard
+from lightning_ddp_patches.diagnostics import selection
 from lightning_ddp_patches.diagnostics.checks.check import Check
+from lightning_ddp_patches.diagnostics.checks.gathers import GatherCheck
 from lightning_ddp_patches.fit.listener import MOMENTS
 
 
@@ -21,8 +22,8 @@ def kinds_of(base):
     return [each for kind in base.__subclasses__() for each in (kind, *kinds_of(kind))]
 
 
-CHECKS = {kind.code: kind for kind in kinds_of(Check) if hasattr(kind, "code")}
-CHECKS.update({"out-of-step": guard.DesyncDetector, "unused-parameters": guard.UnusedParameters})
+CHECKS = {kind: kind.code for kind in kinds_of(Check) if hasattr(kind, "code") and kind is not selection.PartialResult}
+CHECKS.update({selection.DesyncDetector: "out-of-step", selection.UnusedParameters: "unused-parameters"})
 
 
 class Sound(Job):
@@ -39,23 +40,29 @@ class Sound(Job):
 
     def validation_step(self, ids, index):
         self.log("score", self.loss(ids), sync_dist=True)
+        if LIGHTNING >= (1, 2):
+            self.all_gather(ids)
 
 
 def break_every_method(kind):
     def fail(*_, **__):
         raise ValueError("cannot read this")
 
-    for name in [*MOMENTS, "facts", "judge", "_note", "_compare"]:
+    for name in [*MOMENTS, "facts", "judge", "look_at", "_note", "_compare"]:
         if name in vars(kind):
             setattr(kind, name, fail)
 
 
-@pytest.mark.parametrize("code", CHECKS)
-def test_a_check_that_raises_on_one_rank_is_not_checked(code, monkeypatch):
+@pytest.mark.parametrize("kind", CHECKS)
+def test_a_check_that_raises_on_one_rank_is_not_checked(kind, monkeypatch):
+    code = CHECKS[kind]
+    if issubclass(kind, GatherCheck) and LIGHTNING < (1, 2):
+        pytest.skip("it has no all_gather")
+
     class Broken(Sound):
         def run(self):
             if rank() == 1:
-                break_every_method(CHECKS[code])
+                break_every_method(kind)
             super().run()
             dist.barrier()
             self.notes["verdict"] = json.loads(Path(os.environ["LIGHTNING_DDP_PATCHES_REPORT"]).read_text())["runs"][0]

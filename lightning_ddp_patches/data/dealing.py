@@ -8,6 +8,7 @@ from typing import Any, Iterator, NamedTuple
 from torch.utils.data import DistributedSampler
 
 from .draws import Draw
+from .loaders import Dealer
 
 
 class Batching(NamedTuple):
@@ -100,7 +101,7 @@ class _StandIn:
         return getattr(self._sampler, name)
 
 
-class DealtBatches(_StandIn):
+class DealtBatches(_StandIn, Dealer):
     """Whole batches go to the ranks in turn."""
 
     def __init__(self, draw: Draw, rank: int, size: int, pads: bool) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional
 import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from ..fit.fit import note_change
 from ..patching.messages import warn
 from ..ranks.collectives import Alike
 from ..ranks.coordinator import Coordinator
@@ -48,6 +49,7 @@ class Draw(List[Any]):
         are_batches: bool = False,
     ) -> None:
         super().__init__()
+        self.change: str | None = None  # how stock would have dealt it otherwise
         self._are_batches = are_batches
         self._sampler, self._dataset_size = sampler, length_of(dataset)
         self._find_coordinator, self._stock_draws = find_coordinator, stock_draws
@@ -80,6 +82,7 @@ class Draw(List[Any]):
 
     def reset(self) -> None:
         self.clear()
+        self._note(self.change)
         if self._is_fixed:
             self.extend(self._sampler)
             return
@@ -111,6 +114,7 @@ class Draw(List[Any]):
         agreed = agree_on_states(coordinator, own, self._dataset_size, self._subject) if coordinator else None
         shared, items = dict(agreed or self._after or own), None
         self._after = shared
+        self._note(self.change or "was dealt from one stream")
         draw_from_each_global()  # so that the next epoch starts from other states
         while True:
             with streams.swapped(shared):
@@ -137,7 +141,13 @@ class Draw(List[Any]):
                 f"{type(self._sampler).__name__} seems to give each rank a shard of its own, which is now sharded once "
                 "more. If so, set replace_sampler_ddp=False, or from Lightning 2.0 use_distributed_sampler=False."
             )
+        if not self.change and (vote.needed_shared_states or not vote.items.is_unanimous):
+            self._note("drew differently on each rank, so all took their shares of rank 0's draw")
         return bool(vote.needed_shared_states)
+
+    def _note(self, change: str | None) -> None:
+        if change:
+            note_change("samplers", f"{type(self._sampler).__name__} {change}", self._subject)
 
 
 def agree_on_states(coordinator: Coordinator, own: States, sizes: Any, subject: str) -> States | None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from ..fit.fit import Fit
+from ..fit.fit import Fit, changes_of
 from ..fit.gathers import mismatch_before
 from ..fit.listener import override
 from ..fit.patch import Patch
@@ -60,6 +60,7 @@ class ExactEvaluation(Patch):
     def on_evaluation_start(self) -> None:
         self._broadcast_buffers_once()
         if self.fit.can_talk and _has_left_out_repeats(self.fit.trainer):
+            self.note_change("the samples that even the ranks' shares out were not repeated")
             progress = self.fit.coordinator.progress
             self._during_evaluation.enter_context(changed(progress, "before_users_collective", self._before_gather))
 
@@ -112,6 +113,7 @@ def _without_repeats(request: LoaderRequest, loader: Any) -> Any:
     is_plain = loaders.is_plain(loader.sampler, loader.dataset) and not loaders.has_own_batches(loader)
     if request.is_predicting and request.lightning_shards and is_plain and 0 < len(loader.dataset) < size:
         # Lightning's sampler for predictions does not pad, but refuses a rank with nothing.
+        changes_of(request.trainer).note("exact_evaluation", "some ranks predicted nothing", "prediction")
         sampler = Unpadded(DistributedSampler(loader.dataset, size, rank, shuffle=False))
         batches = loader.batch_sampler and BatchSampler(sampler, loader.batch_size, drop_last=False)
         return request.unsharded(loaders.twin_of(loader, sampler=sampler, batch_sampler=batches))

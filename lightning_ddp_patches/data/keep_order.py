@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
+from ..fit.fit import changes_of
 from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.targets import Target
@@ -38,6 +39,7 @@ def _in_order(request: LoaderRequest, loader: Any) -> Any:
     is_unshuffled_shard = isinstance(order, DistributedSampler) and not order.shuffle  # in a batch sampler
     if loaders.iterates_as(order, SequentialSampler) or is_unshuffled_shard:
         for sampler in loaders.samplers_in(result):
-            if isinstance(sampler, DistributedSampler):
+            if isinstance(sampler, DistributedSampler) and sampler.shuffle:
+                changes_of(request.trainer).note("keep_order", "a loader with shuffle=False was not shuffled")
                 sampler.shuffle = False
     return result

@@ -12,6 +12,12 @@ from torch.utils.data import DataLoader, DistributedSampler
 _TORCHS_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
+class Dealer:
+    """A sampler of ours that shards, and is no DistributedSampler."""
+
+    num_replicas: int
+
+
 def loaders_in(value: Any) -> list[Any]:
     """The loaders in any nest of lists, dicts and Lightning's combined and cycling loaders."""
     if isinstance(value, DataLoader):
@@ -82,6 +88,12 @@ def is_plain(sampler: Any, dataset: Any) -> bool:
 
 def is_stream(loader: Any) -> bool:
     return isinstance(loader.dataset, data.IterableDataset)
+
+
+def is_sharded(loader: Any, ranks: int) -> bool:
+    """Over so many ranks, by a sampler of torch's, Lightning's or ours."""
+    dealers = [each for each in samplers_in(loader) if isinstance(each, (DistributedSampler, Dealer))]
+    return any(each.num_replicas == ranks for each in dealers)
 
 
 def has_own_batches(loader: Any) -> bool:

@@ -23,6 +23,7 @@ def gather_uneven_lists(fit: Fit, wraps: Wraps) -> None:
         lengths = [_gathers_of(items, metric._reductions[name]) for name, items in lists.items()]
         if len(fit.coordinator.gather(lengths)) == 1:
             return wrapped(*args, **kwargs)
+        fit.changes.note("exact_evaluation", f"{type(metric).__name__} gathered lists of unequal length", "lists")
         others = {name: each for name, each in metric._reductions.items() if name not in lists}
         with changed(metric, "_reductions", others):
             wrapped(*args, **kwargs)

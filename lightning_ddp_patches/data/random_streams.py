@@ -71,3 +71,10 @@ def draw_from_each_global() -> list[float]:
     """Of torch, `random` and numpy."""
     numpy = sys.modules.get("numpy.random")
     return [torch.rand((), dtype=torch.float64, device="cpu").item(), random.random(), numpy.rand() if numpy else 0.0]
+
+
+def seed_globals(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(seed)

@@ -18,7 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ..fit.fit import is_a, talking_coordinator
+from ..fit.fit import changes_of, is_a, talking_coordinator
 from ..fit.listener import override
 from ..fit.meeting import coordinator_for
 from ..fit.patch import Patch
@@ -31,6 +31,8 @@ from .dealing import Batching, DealtBatches, DealtSampler, EvaluationBatches, Tr
 from .draws import Draw
 from .loader_requests import LoaderRequest, on_each_loader, takes_part
 from .sharding import Draws, compare_draws, shards_itself
+
+_IN_WHOLE_BATCHES = "was dealt in whole batches, in its own order"
 
 
 class Samplers(Patch):
@@ -50,6 +52,11 @@ class Samplers(Patch):
         if internals.data.misses_combined:
             _shard_combined_loaders(package, internals, wraps)
 
+    @staticmethod
+    @override
+    def install_prediction(package: str, internals: Internals, wraps: Wraps) -> None:
+        on_each_loader(package, internals, wraps, _predict)
+
 
 def _shard(request: LoaderRequest, loader: Any) -> Any:
     if loaders.is_stream(loader) or not request.lightning_shards:
@@ -59,17 +66,44 @@ def _shard(request: LoaderRequest, loader: Any) -> Any:
         if isinstance(order, DistributedSampler):  # Lightning leaves it
             return request.stock(loader)
         if not loaders.is_plain(order, loader.dataset) and _shards_itself(request, loader):
-            return request.unsharded(loader)
+            return _left_alone(request, loader)
         rebuilt = _around_our_sampler(request, loader)
         return _by_dealing_batches(request, loader) if rebuilt is None else rebuilt
-    # Lightning builds a batch sampler of another class again around its own sampler. That loses nothing if the old
-    # sampler was plain.
-    can_inject = request.is_predicting or type(loader.batch_sampler) is not BatchSampler
-    if can_inject and (loaders.is_plain(order, loader.dataset) or type(order) is DistributedSampler):
+    if _can_rebuild_batches(request, loader):
         rebuilt = _around_our_sampler(request, loader)
         if rebuilt is not None and rebuilt.batch_sampler is not None and not _is_unsharded(request, loader, rebuilt):
             return rebuilt
-    return request.unsharded(loader) if _shards_itself(request, loader) else _by_dealing_batches(request, loader)
+    return _left_alone(request, loader) if _shards_itself(request, loader) else _by_dealing_batches(request, loader)
+
+
+def _left_alone(request: LoaderRequest, loader: Any) -> Any:
+    name = type(loader.batch_sampler if loaders.has_own_batches(loader) else loader.sampler).__name__
+    changes_of(request.trainer).note("samplers", f"{name} shards by itself, and was not sharded again", name)
+    return request.unsharded(loader)
+
+
+def _predict(request: LoaderRequest, loader: Any) -> Any:
+    """Whether the ranks' draws differ shows only later, so `diagnostics/predictions.py` looks at that."""
+    order = loaders.order_of(loader)
+    if loaders.has_own_batches(loader):
+        is_stocks = _can_rebuild_batches(request, loader)
+    else:
+        keeps_order = loaders.is_torchs_random(order) or request.is_predicting
+        is_wrapped_rightly = request.internals.data.wraps_samplers and keeps_order
+        is_stocks = (
+            isinstance(order, DistributedSampler) or loaders.is_plain(order, loader.dataset) or is_wrapped_rightly
+        )
+    if request.lightning_shards and not (is_stocks or loaders.is_stream(loader)):
+        name = type(order).__name__
+        changes_of(request.trainer).note("samplers", f"{name} would keep its order and its batches", name)
+    return request.stock(loader)
+
+
+def _can_rebuild_batches(request: LoaderRequest, loader: Any) -> bool:
+    """Lightning builds a batch sampler of another class again. That loses nothing if its sampler was plain."""
+    order = loaders.order_of(loader)
+    can_inject = request.is_predicting or type(loader.batch_sampler) is not BatchSampler
+    return can_inject and (loaders.is_plain(order, loader.dataset) or type(order) is DistributedSampler)
 
 
 def _around_our_sampler(request: LoaderRequest, loader: Any) -> Any:
@@ -107,8 +141,11 @@ def _sharing_one_draw(stock: Any, loader: Any, request: LoaderRequest) -> Any:
     if loaders.is_plain(source, loader.dataset) and not (is_wrapper and is_random):
         return stock
     draw = Draw(source, loader.dataset, talking_coordinator, request.is_training, stock_draws=is_wrapper)
+    keeps_stocks_order = is_wrapper and (is_random or not stock.shuffle)
+    draw.change = None if keeps_stocks_order else "was dealt in its own order"
     # Any samples of a random draw make a batch that one device could have had. A prediction has no use for one.
     if not (is_random or request.is_predicting) and (loader.batch_size or 1) > 1:
+        draw.change = _IN_WHOLE_BATCHES
         dealer = TrainingBatches if request.is_training else EvaluationBatches
         return dealer(draw, stock, Batching(loader.batch_size, loader.drop_last))
     shuffle = stock.shuffle and is_random
@@ -122,6 +159,7 @@ def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     source, are_batches = getattr(loader, name), name == "batch_sampler"
     draw = Draw(source, loader.dataset, talking_coordinator, request.is_training, False, are_batches)
+    draw.change = _IN_WHOLE_BATCHES
     dealt = DealtBatches(
         draw, request.trainer.global_rank, world_size_of(request.trainer), pads=not request.is_predicting
     )
@@ -164,7 +202,14 @@ def _shard_combined_loaders(package: str, internals: Internals, wraps: Wraps) ->
         stages = ("train", module_of(trainer).train_dataloader)
         is_training = any(each in stages for each in (*args, *kwargs.values()))
         prepare = getattr(trainer, internals.data.prepare.name)
-        return _with_combined(result, package, lambda loader: prepare(loader, is_training), is_inside=False)
+
+        def shard(loader: Any) -> Any:
+            sharded = prepare(loader, is_training)
+            if sharded is not loader:
+                changes_of(trainer).note("samplers", "the loaders inside a CombinedLoader were sharded", "combined")
+            return sharded
+
+        return _with_combined(result, package, shard, is_inside=False)
 
     wraps.wrap(internals.data.request.owner(package), internals.data.request.name, request)
 

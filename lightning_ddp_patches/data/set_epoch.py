@@ -132,6 +132,7 @@ class SetEpoch(Patch):
             known.trials += trial is _Trial.MOVES_ON
             known.is_ours = trial is _Trial.REPEATS
         if known.is_ours:
+            self.note_change(f"{type(sampler).__name__} was told of epoch {epoch}, or it would have repeated an order")
             self._is_telling = True
             try:
                 sampler.set_epoch(epoch)

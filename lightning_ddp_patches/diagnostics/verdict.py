@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import __version__
+from ..fit.changes import Change
 from ..fit.fit import Fit
-from ..patching.messages import PREFIX, warn
+from ..patching.messages import PREFIX, announce, warn
 from ..patching.settings import JOB_VARIABLE, REPORT_VARIABLE
 from ..releases.lightning import world_size_of
+
+_ADVICE = ("padded-evaluation", "same-random-numbers")  # Lightning documents these
+_MOST_OF_A_CODE = 10
 
 
 class Finding(NamedTuple):
@@ -21,6 +25,14 @@ class Finding(NamedTuple):
     evidence: str
     cause: str
     remedy: str
+    patch: str | None = None  # that repairs it
+
+    @property
+    def severity(self) -> str:
+        return "advice" if self.code in _ADVICE else "wrong"
+
+    def as_json(self) -> dict[str, str]:
+        return {name: getattr(self, name) for name in ("code", "severity", "evidence", "cause", "remedy")}
 
     def __str__(self) -> str:
         return f"[{self.code}] {self.evidence} Likely cause: {self.cause} Remedy: {self.remedy}"
@@ -32,65 +44,96 @@ class FatalFinding(RuntimeError):
 
 class Verdict:
     def __init__(self, fit: Fit, report: Path | None) -> None:
-        self.findings: dict[str, Finding] = {}  # by code
         self.checked: dict[str, str] = {}  # by code: what was looked at
         self.not_checked: dict[str, str] = {}  # and why not
         self.failures: dict[str, str] = {}  # by code: what the check has raised, on any rank that we know of
         self.steps = 0
+        self._findings: dict[tuple[str, str], Finding] = {}  # by code and subject
         self._fit, self._report = fit, report
-        self._stage = "fit" if fit.trains else "evaluation"
         self._earlier_runs: list[Any] | None = None
-        self._is_given = False
+        self._is_printed = False
+        self._fatal_cause: str | None = None
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: Any, *_: Any) -> None:
-        self.give(
-            f"it raised {kind.__name__}" if kind else "it was interrupted" if self._fit.trainer.interrupted else None
-        )
+        interruption = "it was interrupted" if self._fit.trainer.interrupted else None
+        self._give(self._fatal_cause or (f"it raised {kind.__name__}" if kind else interruption))
 
-    def add(self, finding: Finding, is_fatal: bool = False, all_know: bool = False) -> None:
-        """`all_know` if every rank adds it at this point."""
-        if finding.code in self.findings:
-            return
-        self.findings[finding.code] = finding
+    def has(self, code: str) -> bool:
+        return any(each == code for each, _ in self._findings)
+
+    def add(self, finding: Finding, is_fatal: bool = False, all_know: bool = False, subject: str = "") -> None:
+        """`all_know` if every rank adds it at this point. Of one code and `subject` only the first counts."""
+        is_new = self.keep(finding, subject)
         if is_fatal:
-            self.give("the ranks' weights differ")
+            self._fatal_cause = f"the ranks' {finding.code.replace('-', ' ')}"
+            self._give(self._fatal_cause)
             if all_know:  # a launcher kills rank 0 as soon as another rank has raised
                 self._fit.coordinator.barrier()
             raise FatalFinding(f"{PREFIX}{finding}")
-        if self._fit.trainer.is_global_zero:  # at once, because stock may hang before the end
-            warn(str(finding))
+        if is_new and self._fit.trainer.is_global_zero:  # at once, because stock may hang before the end
+            announce(str(finding), may_raise=self._fit.mode != "watch")
+
+    def keep(self, finding: Finding, subject: str = "") -> bool:
+        """Without a word. Returns whether it is new."""
+        subjects = [each for code, each in self._findings if code == finding.code]
+        if subject in subjects or len(subjects) >= _MOST_OF_A_CODE:
+            return False
+        self._findings[finding.code, subject] = finding
+        if finding.patch and self._fit.mode == "audit":
+            self._fit.changes.note(finding.patch, f"it repairs [{finding.code}]: {finding.evidence[:-1]}", subject)
+        if self._fit.trainer.is_global_zero:
             self._write("it has not ended")
+        return True
 
     def note_failure(self, code: str, error: str) -> None:
         self.failures.setdefault(code, f"{code}, which raised {error} on rank {self._fit.trainer.global_rank}")
 
-    def give(self, cut_short_by: str | None = None) -> None:
-        if self._is_given or not self._fit.trainer.is_global_zero:
+    def _give(self, cut_short_by: str | None) -> None:
+        if not self._fit.trainer.is_global_zero:
             return
-        self._is_given = True
-        if self._fit.mode == "audit":
+        if self._fit.mode == "audit" and not self._is_printed:
+            self._is_printed = True
             print(self._in_words(cut_short_by), file=sys.stderr, flush=True)
         self._write(cut_short_by)
 
     def _in_words(self, cut_short_by: str | None) -> str:
-        count = len(self.findings)
-        outcome = f"found {count} problem{'s' * (count > 1)}" if count else "found nothing"
-        if not count and (cut_short_by or not self._checked()):
-            outcome = "has no finding, but is not complete"
-        extent = (
-            f"in {self.steps} optimizer step{'s' * (self.steps != 1)}" if self._fit.trains else "in this evaluation"
-        )
+        steps = f"{self.steps} optimizer step{'s' * (self.steps != 1)}" if self._fit.trains else "this evaluation"
         ranks = world_size_of(self._fit.trainer)
-        lines = [f"\n{PREFIX}audit {outcome} {extent}, on {ranks} rank{'s' * (ranks > 1)}."]
+        lines = [f"\n{PREFIX}audit {self._outcome(cut_short_by)} in {steps}, on {ranks} rank{'s' * (ranks > 1)}."]
         lines += [f"The run was cut short: {cut_short_by}."] if cut_short_by else []
-        for each in self.findings.values():
-            lines += ["", f"[{each.code}] {each.evidence}", f"  Likely cause: {each.cause}", f"  Remedy: {each.remedy}"]
-        lines += ["", f"Checked: {'; '.join(self._checked().values()) or 'nothing'}."]
+        for each in self._by_severity():
+            heading = f"{'Advice: ' * (each.severity == 'advice')}[{each.code}] {each.evidence}"
+            lines += ["", heading, f"  Likely cause: {each.cause}", f"  Remedy: {each.remedy}"]
+        lines.append("")
+        if self._fit.left_stock:
+            lines.append(f"With LIGHTNING_DDP_PATCHES=on all patches would be off: {self._fit.left_stock}.")
+        elif self._changes():
+            lines += ["LIGHTNING_DDP_PATCHES=on would change this job:", *(f"  {each}" for each in self._changes())]
+        else:
+            lines.append("No change by LIGHTNING_DDP_PATCHES=on is foreseen.")
+        lines += [f"Checked: {'; '.join(self._checked().values()) or 'nothing'}."]
         lines += [f"Could not check: {'; '.join(self._unchecked().values()) or 'nothing'}."]
         return "\n".join(lines)
+
+    def _outcome(self, cut_short_by: str | None) -> str:
+        advice = sum(each.severity == "advice" for each in self._findings.values())
+        wrong = len(self._findings) - advice
+        if wrong:
+            return f"found {wrong} problem{'s' * (wrong > 1)}"
+        if self._changes():
+            return "found something that `on` would change"
+        if cut_short_by or not self._checked():
+            return "has found no problem, but is not complete,"
+        return "has only advice" if advice else "found nothing"
+
+    def _by_severity(self) -> list[Finding]:
+        return sorted(self._findings.values(), key=lambda each: each.severity == "advice")
+
+    def _changes(self) -> list[Change]:
+        return [each for each in self._fit.changes.entries.values() if each.patch in self._fit.patches_when_on]
 
     def _checked(self) -> dict[str, str]:
         return {code: what for code, what in self.checked.items() if code not in self.failures}
@@ -99,22 +142,29 @@ class Verdict:
         return {**{code: why for code, why in self.not_checked.items() if code not in self.checked}, **self.failures}
 
     def _write(self, cut_short_by: str | None) -> None:
+        fit = self._fit
         if self._report is None:
             return
         if self._earlier_runs is None:
             self._earlier_runs = _runs_of_this_job(self._report)
+        changes = [{"patch": each.patch, "what": each.what} for each in self._changes()]
         run = {
-            "stage": self._stage,
-            "ranks": world_size_of(self._fit.trainer),
+            "stage": "fit" if fit.trains else "evaluation",
+            "ranks": world_size_of(fit.trainer),
             "steps": self.steps,
             "cut_short_by": cut_short_by,
-            "findings": [each._asdict() for each in self.findings.values()],
+            "patches": [] if fit.left_stock else fit.patches,
+            "left_stock": fit.left_stock and f"all patches are off: {fit.left_stock}",
+            "full_engine": fit.used_full_engine,
+            "changes": [] if fit.mode == "audit" else changes,
+            **({"would_change": changes} if fit.mode == "audit" else {}),
+            "findings": [each.as_json() for each in self._by_severity()],
             "checked": self._checked(),
             "not_checked": self._unchecked(),
         }
         runs: list[Any] = [*self._earlier_runs, run]
-        findings = [finding for each in runs for finding in each["findings"]]
-        head = {"version": __version__, "mode": self._fit.mode, "job": os.environ.get(JOB_VARIABLE)}
+        findings = sorted((each for one in runs for each in one["findings"]), key=lambda each: each["code"] in _ADVICE)
+        head = {"version": __version__, "mode": fit.mode, "job": os.environ.get(JOB_VARIABLE)}
         try:
             self._report.parent.mkdir(parents=True, exist_ok=True)
             self._report.write_text(json.dumps({**head, "findings": findings, "runs": runs}, indent=2) + "\n")

@@ -6,8 +6,10 @@ import contextlib
 import os
 import sys
 import threading
+import weakref
+from collections import Counter
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -17,8 +19,10 @@ from ..patching.settings import FULL_ENGINE, Settings
 from ..patching.targets import Method, Target
 from ..patching.wrapping import Wrapper, Wraps
 from ..ranks.coordinator import Coordinator
+from ..ranks.mailbox import Mailbox
 from ..releases.lightning import Internals, module_of, world_size_of
-from ..releases.pytorch import is_joining
+from ..releases.pytorch import is_joining, store_of
+from .changes import Changes
 from .listener import FitListener, all_of
 
 if TYPE_CHECKING:
@@ -26,8 +30,11 @@ if TYPE_CHECKING:
 
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
+_SHARDED = ("Sharded", "DeepSpeed", "FSDP")
 
 running_fits: dict[int, Fit] = {}  # by `identity`
+_changes_before_fit: weakref.WeakKeyDictionary[Any, Changes] = weakref.WeakKeyDictionary()  # by trainer
+_mailboxes: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()  # so far, by group and name
 
 
 def identity(trainer: Any) -> int:
@@ -56,20 +63,33 @@ def is_lightnings(function: Any, package: str) -> bool:
     return function is None or str(getattr(function, "__module__", "")).startswith(package)
 
 
-class Fit:
-    coordinator: Coordinator  # from `on_fit_start` on
+class Setup(NamedTuple):
+    """What is the same for every run of one Lightning package."""
 
-    def __init__(
-        self, trainer: Any, package: str, internals: Internals, settings: Settings, patches: list[str], trains: bool
-    ) -> None:
-        self.trains, mode = trains, settings.mode
+    package: str
+    internals: Internals
+    settings: Settings
+    patches: list[str]  # that are applied
+    patches_when_on: list[str]  # the same, but in an audit those that would be
+
+
+class Fit:
+    coordinator: Coordinator  # once the ranks have met
+
+    def __init__(self, trainer: Any, setup: Setup, trains: bool) -> None:
+        self.package, self.internals, settings, self.patches, self.patches_when_on = setup
+        self.trainer, self.trains, self.mode = trainer, trains, settings.mode
+        self.may_raise = settings.mode in ("strict", "audit")  # where `on` warns
+        self.changes = _changes_before_fit.pop(trainer, Changes())
+        self.left_stock: str | None = None  # why no patch acts in it
+        self.used_full_engine = False
+        self.has_no_loss = False  # in this batch, for a reason that a patch has noted
         self.wants_full_engine = FULL_ENGINE in settings.enabled
         self.has_met: bool | None = None  # None until the ranks have tried to
         self._home = (os.getpid(), threading.get_ident())
-        self.trainer, self.package, self.internals, self.mode, self.patches = trainer, package, internals, mode, patches
         # Lightning finds these anew each time, which is too slow for every step.
-        self.module, self._has_automatic = module_of(trainer), self.find(internals.automatic)
-        self._find_schedulers = attrgetter(internals.log.schedulers)
+        self.module, self._has_automatic = module_of(trainer), self.find(self.internals.automatic)
+        self._find_schedulers = attrgetter(self.internals.log.schedulers)
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
         self._done: set[Callable[..., None]] = set()
@@ -106,6 +126,13 @@ class Fit:
         """On rank 0, as Lightning does."""
         sys.modules[f"{self.package}.utilities"].rank_zero_info(PREFIX + line)
 
+    def mailbox(self, name: str) -> Mailbox | None:
+        """One for this run. Every rank has to ask for it."""
+        group = dist.distributed_c10d._get_default_group()
+        store, runs = store_of(group), _mailboxes.setdefault(group, Counter())
+        runs[name] += 1
+        return None if store is None else Mailbox(store, f"{name}{runs[name]}")
+
     def find(self, path: str) -> Any:
         return attrgetter(path)(self.trainer)
 
@@ -138,11 +165,23 @@ class Fit:
 
     @property
     def group(self) -> Any:
-        return self.wrapper.process_group if self.trains else dist.distributed_c10d._get_default_group()
+        is_of_wrapper = self.trains and not self.is_sharded
+        return self.wrapper.process_group if is_of_wrapper else dist.distributed_c10d._get_default_group()
 
     @property
     def device(self) -> Any:
+        if self.is_sharded:  # the module may be offloaded
+            return getattr(self.find(self.internals.strategy), "root_device", self.module.device)
         return self.module.device if self.wrapper is None else self.wrapper.device
+
+    @property
+    def is_sharded(self) -> bool:
+        """Its strategy shards the model or the optimizer, over torch's default group."""
+        if not (self.left_stock and dist.is_initialized()):
+            return False
+        strategy = self.find(self.internals.strategy)
+        kinds = lineage(strategy) + lineage(getattr(strategy, "ddp_plugin", None))
+        return any(mark in kinds for mark in _SHARDED) and not any(mark in kinds for mark in ("XLA", "TPU"))
 
     @property
     def wrapper(self) -> Any:
@@ -195,8 +234,20 @@ def is_ordinary_ddp(trainer: Any, package: str, internals: Internals) -> bool:
         return False
     fit = running_fits.get(identity(trainer))
     if fit and fit.has_met is not None:
-        return fit.can_talk
+        return fit.can_talk and not fit.left_stock
     return "DDP" in lineage(attrgetter(internals.strategy)(trainer)) and not _foreign_part(trainer, package, internals)
+
+
+def changes_of(trainer: Any) -> Changes:
+    """Also before its fit has begun."""
+    fit = running_fits.get(identity(trainer))
+    return fit.changes if fit else _changes_before_fit.setdefault(trainer, Changes())
+
+
+def note_change(patch: str, what: str, kind: str = "") -> None:
+    """In the innermost run, for an object that knows no trainer."""
+    for fit in list(running_fits.values())[-1:]:
+        fit.changes.note(patch, what, kind)
 
 
 def talking_coordinator() -> Coordinator | None:

@@ -84,7 +84,7 @@ class FitListener:
     def on_train_end(self) -> None:
         """Not on a rank that is leaving by an exception."""
 
-    def on_fit_end(self) -> None:
+    def on_fit_end(self, result: Any) -> None:
         """After all of Lightning's hooks, unless the run has raised."""
 
 

@@ -103,7 +103,7 @@ class Meeting(FitListener):
                 fit.tell.on_fit_start()
                 return
             complaint = complaint if fit.group.rank() == 0 else None
-        is_fatal = fit.mode != "on"
+        fit.left_stock, is_fatal = complaint or "the ranks could not meet", fit.may_raise
         if (complaint and fit.trains) or is_fatal:
             complain(f"this fit is left stock on every rank: {complaint or 'another rank says why'}.", is_fatal)
 
@@ -114,5 +114,6 @@ def connect_fit(fit: Fit) -> str | None:
         coordinator = fit.coordinator = Coordinator(fit.group, fit.device)
     except CannotCoordinate as error:
         return str(error)
+    coordinator.progress.hears_every_thread = fit.is_sharded
     fit.cleanup.callback(lambda: coordinator.close(is_failing=fit.has_raised))
     return None

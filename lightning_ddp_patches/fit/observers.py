@@ -23,6 +23,16 @@ def _show_batch(fit: Fit, args: tuple[Any, ...]) -> None:
     fit.tell.on_batch(args[0] if args else None, args[2] if len(args) > 2 and isinstance(args[2], int) else 0)
 
 
+def _start_evaluation(fit: Fit, _: tuple[Any, ...]) -> None:
+    fit.is_evaluating = True
+    fit.tell.on_evaluation_start()
+
+
+def _end_evaluation(fit: Fit, _: tuple[Any, ...]) -> None:
+    fit.is_evaluating = False
+    fit.tell.on_evaluation_end()
+
+
 def _start_evaluation_batch(fit: Fit, args: tuple[Any, ...]) -> None:
     if fit.has_met:  # it is no stage, since a rank with more of these is not further on
         fit.coordinator.progress.is_among_batches = True
@@ -42,9 +52,9 @@ MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
     "on_train_batch_end": lambda fit, _: fit.tell.on_batch_end(),
     "on_train_epoch_end": lambda fit, _: fit.tell.on_epoch_end(),
     "on_train_end": lambda fit, _: None if fit.is_interrupted else fit.tell.on_train_end(),
-    **{f"on_{stage}_start": lambda fit, _: fit.tell.on_evaluation_start() for stage in _EVALUATIONS},
+    **{f"on_{stage}_start": _start_evaluation for stage in _EVALUATIONS},
     **{f"on_{stage}_batch_start": _start_evaluation_batch for stage in _EVALUATIONS},
-    **{f"on_{stage}_end": lambda fit, _: fit.tell.on_evaluation_end() for stage in _EVALUATIONS},
+    **{f"on_{stage}_end": _end_evaluation for stage in _EVALUATIONS},
 }
 
 
@@ -72,20 +82,10 @@ class StepTracker(FitListener):
         self._fit.in_lockstep &= averaged.same_step
 
     @override
-    def on_evaluation_start(self) -> None:
-        self._fit.is_evaluating = True
-        self._fit.coordinator.leave_batches()
-
-    @override
-    def on_evaluation_end(self) -> None:
-        self._fit.is_evaluating = False
-        self._fit.coordinator.leave_batches()
-
-    @override
     def on_epoch_end(self) -> None:
         self._fit.coordinator.leave_batches()
 
-    on_epoch_start = on_epoch_done = on_train_end = on_epoch_end
+    on_epoch_start = on_epoch_done = on_evaluation_start = on_evaluation_end = on_train_end = on_epoch_end
 
 
 class EpochObserver(FitListener):

@@ -25,6 +25,10 @@ class Patch(FitListener):
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
 
+    def note_change(self, what: str, kind: str = "") -> None:
+        """Whenever the job's results may no longer be stock's."""
+        self.fit.changes.note(self.name, what, kind)
+
     @staticmethod
     def targets(internals: Internals) -> list[Target]:
         """The functions of Lightning that must have the shape we know."""
@@ -33,3 +37,7 @@ class Patch(FitListener):
     @staticmethod
     def install(package: str, internals: Internals, wraps: Wraps) -> None:
         """When Lightning is imported. What is wrapped here acts whether or not the other ranks have the package."""
+
+    @staticmethod
+    def install_prediction(package: str, internals: Internals, wraps: Wraps) -> None:
+        """In the place of `install`, in an audit. What is wrapped here only notes what the patch would change."""

@@ -14,8 +14,15 @@ from .driver import LightningDriver, evidence_in
 from .engines.construction import Construction, verified_construction
 from .engines.driven_wrapper import DrivenWrapper, is_driven
 from .engines.eligibility import why_not_understood, why_tied_to_torch
+from .engines.engine import Averaged, Evidence, Fault
 from .engines.full.shim import CannotInstall
 from .stock_backwards import StockBackwards
+
+_STOCK_FAILS = (Evidence.MISFIT, Evidence.NONE_FROM_FUNCTION, Evidence.SKIPS_BUCKETS, Evidence.EXCEPTION)
+
+
+def _driving_patch(fit: Fit) -> str:
+    return "automatic_backward" if fit.is_automatic else "manual_backward"
 
 
 class EngineSetup(FitListener):
@@ -59,7 +66,15 @@ class EngineSetup(FitListener):
         elif self._fit.trainer.global_step > self._first_step:
             reason = "this training loop does not call on_train_batch_start"
             self._announce(reason)
-            complain(f"unable to apply: {reason}.", fatal=self._fit.mode != "on")
+            complain(f"unable to apply: {reason}.", fatal=self._fit.may_raise)
+
+    @override
+    def on_gradients_averaged(self, averaged: Averaged) -> None:
+        fault, fit = averaged.fault, self._fit
+        if fault and not (fault is Fault.NO_GRADIENT and fit.has_no_loss):
+            is_of_buckets = fault in (Fault.UNUSED, Fault.NEW_PARAMETERS) and "rebuild_buckets" in fit.patches
+            what = f"on rank {fit.coordinator.rank}{fit.coordinator.step}, {fault.value}"
+            fit.changes.note("rebuild_buckets" if is_of_buckets else _driving_patch(fit), what, fault.name)
 
     @override
     def on_before_backward(self) -> None:
@@ -68,6 +83,7 @@ class EngineSetup(FitListener):
 
     @override
     def on_batch_end(self) -> None:
+        self._fit.has_no_loss = False
         if self._driver:
             self._driver.end_batch()
 
@@ -96,7 +112,7 @@ class EngineSetup(FitListener):
         """Returns why not."""
         fit, wrapper = self._fit, self._fit.wrapper
         lets_parameters_change = "rebuild_buckets" in fit.patches
-        driving_patch = "automatic_backward" if fit.is_automatic else "manual_backward"
+        driving_patch = _driving_patch(fit)
         reason = why_tied_to_torch(wrapper)
         if reason:
             return reason
@@ -134,8 +150,16 @@ class EngineSetup(FitListener):
             self._driver.driven.uninstall()
         self._driver = None
 
-    def _on_full_engine(self, reason: str) -> None:
-        self._fit.log(f"the full engine averages the gradients from step {self._fit.trainer.global_step}: {reason}")
+    def _on_full_engine(self, evidence: Evidence) -> None:
+        fit = self._fit
+        fit.used_full_engine = True
+        fit.log(f"the full engine averages the gradients from step {fit.trainer.global_step}: {evidence.value}")
+        if is_static(fit.wrapper) and evidence is not Evidence.SETTING:
+            fit.changes.note("static_graph", f"gradients were averaged though {evidence.value}")
+        elif evidence is Evidence.MANUAL_OPTIMIZATION and not fit.internals.averages_manual_backward:
+            fit.changes.note("manual_backward", "the gradients of each manual_backward were averaged")
+        elif evidence in _STOCK_FAILS:
+            fit.changes.note(_driving_patch(fit), f"gradients were averaged though {evidence.value}", evidence.name)
 
     def _on_conflict(self, reason: str) -> None:
         self._stock_backwards.count(True)

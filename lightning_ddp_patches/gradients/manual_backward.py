@@ -174,7 +174,10 @@ class ManualBackward(Patch):
         engine = driver.engine
         separate_gradients([engine.index.parameters[slot] for slot in bare])
         engine.local.add(bare)
+        self.fit.has_no_loss = True
         driver.flush(only=set(slots))
+        self.fit.has_no_loss = False
+        self.note_change(f"gradients were averaged before an optimizer's step{engine.coordinator.step}", "bare")
         engine.local.settle(mask_of(slots))
         if had_bare and not self._has_averaged_bare and self.fit.trainer.is_global_zero:
             warn(

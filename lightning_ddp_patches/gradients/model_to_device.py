@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import wrapt
 
-from ..fit.fit import lineage
+from ..fit.fit import changes_of, lineage
 from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.targets import Target
@@ -46,6 +46,10 @@ def _placed(strategy: Any, model: Any) -> Any:
     if hasattr(strategy, "mp_queue") and not torch.distributed.is_initialized():
         return model
     root = strategy.root_device
+    if model.device != root and getattr(model, "trainer", None) is not None:
+        changes_of(model.trainer).note(
+            "model_to_device", f"a loader's length was reduced on {root}, not {model.device}"
+        )
     if model.device != root and not any(name in family for name in _PLACES_THE_MODEL):
         strategy.model_to_device()
     return model if model.device == root else _ModelOn(model, root)

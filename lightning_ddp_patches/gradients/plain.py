@@ -53,7 +53,7 @@ def patch(ddp: Any, version: str) -> None:
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(f"patch_ddp takes a torch.nn.parallel.DistributedDataParallel, not {type(ddp).__name__}.")
     mode = read_mode()
-    if mode in ("off", "audit"):
+    if mode in ("off", "audit", "watch"):
         _excuse_this_rank(ddp)
         return
     if is_driven(ddp) or ddp in _left_stock:
@@ -113,8 +113,8 @@ def _drive(ddp: Any, coordinator: Coordinator, evidence: Evidence | None) -> Dri
     return driven
 
 
-def _announce_full_engine(reason: str) -> None:
-    log.info("the full engine averages this wrapper's gradients: %s", reason)
+def _announce_full_engine(evidence: Evidence) -> None:
+    log.info("the full engine averages this wrapper's gradients: %s", evidence.value)
 
 
 def _uninstall_at_home(driven: DrivenWrapper, home: int) -> None:

@@ -62,10 +62,19 @@ class SkippedBatch(Patch):
         if not (is_ours and args and (args[0] is None or args[0] is _NONE)):
             return wrapped(*args, **kwargs)
         if not self.fit.driver or not self._others_have_a_loss(self.fit.driver):
+            if args[0] is _NONE:
+                self._note_skip("the batch was skipped")
             return wrapped(None, *args[1:], **kwargs)
+        self._note_skip("counted as zero")
         processed = wrapped(torch.zeros((), device=self.fit.wrapper.device, requires_grad=True), *args[1:], **kwargs)
         self._stand_ins.append(processed)
         return processed
+
+    def _note_skip(self, outcome: str) -> None:
+        fit = self.fit
+        if not fit.has_no_loss:
+            fit.has_no_loss = True
+            self.note_change(f"rank {fit.coordinator.rank} returned None{fit.coordinator.step}, and {outcome}", outcome)
 
     def _others_have_a_loss(self, driver: Driver) -> bool:
         """In a backward that synchronises."""
@@ -75,6 +84,7 @@ class SkippedBatch(Patch):
         has_gradients = bool(engine.local.slots() or engine.admission.applicants())
         answer = engine.coordinator.ask(Topic.SKIPPED_BATCH, tallies=tallies_of(has_gradients=has_gradients))
         if answer.all_came and answer.tallies["has_gradients"].highest:
+            self._note_skip("its accumulated gradients were averaged")
             driver.flush()  # the optimizer still steps, on what earlier batches accumulated
         # A last batch that only this rank has is no harm if it is skipped.
         return bool(answer.others) and not any(each.has_ended or each.has_left for each in answer.others)

@@ -34,5 +34,7 @@ class SpawnMemory(Patch):
             # One deep copy, so that tensors that are views of one storage still are.
             for tensor, own in zip(shared, copy.deepcopy([tensor.data for tensor in shared])):
                 tensor.data = own
+            if shared:
+                self.note_change(f"rank {fit.coordinator.rank} got its own copy of {len(shared)} shared tensors")
         # The first rank must not write before the others have read.
         fit.coordinator.barrier()

@@ -74,7 +74,7 @@ class MonitoredValues(Patch):
     def _showing_one_value(self, who: str, keys: list[str], copies: list[dict[str, Any]]) -> Iterator[None]:
         fit, wraps = self.fit, Wraps()
         metrics = fit.trainer.callback_metrics
-        agreed = self._agree({key: (metrics.get(key), self._book.entry(key)) for key in keys})
+        agreed = self._agree(who, {key: (metrics.get(key), self._book.entry(key)) for key in keys})
 
         def read(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             values = wrapped(*args, **kwargs)
@@ -102,10 +102,10 @@ class MonitoredValues(Patch):
         key = next((key for key, each in logged.items() if as_number(each) == number), None)
         entry = Entry() if key is None else self._book.entry(key)._replace(moment=Entry().moment)
         name = f"optimizer {optimizer}"
-        agreed = self._agree({name: (value, entry)}).get(name, value)
+        agreed = self._agree("its plateau scheduler", {name: (value, entry)}).get(name, value)
         return agreed if torch.is_tensor(value) else float(agreed)
 
-    def _agree(self, mine: dict[str, tuple[Any, Entry]]) -> dict[str, Any]:
+    def _agree(self, who: str, mine: dict[str, tuple[Any, Entry]]) -> dict[str, Any]:
         """One question. Returns the values that are to take the place of this rank's."""
         tallies = {}
         for key, (value, entry) in mine.items():
@@ -119,7 +119,17 @@ class MonitoredValues(Patch):
         for label in {label.name: label for label in sorted(merged)}.values():
             key = own_keys[label.name]
             agreed[key] = self._combined(key, merged[label], label.reduction, mine[key][0])
+            self._note_if_changed(who, label, merged[label], agreed[key], mine[key][0])
         return {key: value for key, value in agreed.items() if value is not mine[key][0]}
+
+    def _note_if_changed(self, who: str, label: _Label, tally: Tally, agreed: Any, own: Any) -> None:
+        if tally.ranks < self.fit.coordinator.size:
+            of_ranks = f"was logged on {tally.ranks} of {self.fit.coordinator.size} ranks"
+        elif agreed is not own:
+            of_ranks = f"ranged from {tally.lowest:.4g} to {tally.highest:.4g} over the ranks"
+        else:
+            return
+        self.note_change(f"{label.name} {of_ranks}; {who} followed {float(agreed):.4g}", f"{who} {label.name}")
 
     def _combined(self, key: str, tally: Tally, reduction: str, own: Any) -> Any:
         if not tally.is_unanimous:

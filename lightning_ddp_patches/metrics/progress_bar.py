@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..fit.fit import is_a
+from ..fit.fit import Fit, is_a, is_lightnings
 from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.versions import Releases
+from ..ranks.tallies import portable
 
 _HOOK = "on_train_epoch_end"
 
@@ -20,6 +21,10 @@ class ProgressBar(Patch):
     name = "progress_bar"
     repairs = "epoch values that only rank 0's bar reduces"
     releases = Releases("1.5")
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._read_early: list[tuple[Any, Any]] = []  # keys, with their metrics of torchmetrics
 
     @override
     def on_fit_start(self) -> None:
@@ -30,10 +35,29 @@ class ProgressBar(Patch):
         states = fit.coordinator.gather((bar is not None, bar is not None and _reads_values(bar, fit.package)))
         if all(each.value[0] for each in states) and len(states) > 1 and not _reads_values(bar, fit.package):
             fit.wrap_callback(bar, _HOOK, self._epoch_end)
+            if not is_lightnings(getattr(fit.module, _HOOK), fit.package):
+                fit.wraps.wrap(fit.module, _HOOK, self._modules_hook)
 
     def _epoch_end(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        results = self.fit.trainer._results or {}
+        pending = [each for each in results.values() if _has_yet_to_be_reduced(each)]
+        self._read_early = [(each.meta.name, None if each.is_tensor else each.value) for each in pending]
         _ = self.fit.trainer.progress_bar_metrics
         return wrapped(*args, **kwargs)
+
+    def _modules_hook(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Reading early has made a difference only if this hook communicates, or changes a metric."""
+        progress, read_early, self._read_early = self.fit.coordinator.progress, self._read_early, []
+        collectives = progress.users_collectives
+        result = wrapped(*args, **kwargs)
+        for name, metric in read_early:
+            if progress.users_collectives != collectives or (metric is not None and metric._computed is None):
+                self.note_change(f"every rank reduced {portable(name)} before on_train_epoch_end, as the bar does")
+        return result
+
+
+def _has_yet_to_be_reduced(entry: Any) -> bool:
+    return hasattr(entry, "meta") and entry.meta.on_epoch and entry._computed is None and not entry.has_reset
 
 
 def _reads_values(bar: Any, package: str) -> bool:

@@ -78,6 +78,8 @@ class StopTogether(Patch):
         is_outdated, self._has_settled = averaged.is_delayed and self._has_settled, False
         if self.fit.in_lockstep and not is_outdated:
             if averaged.bulletin.wants_to_stop:
+                if not (self.fit.trainer.should_stop or self._held):
+                    self.note_change(f"rank {self.fit.coordinator.rank} stopped with a rank that had asked to", "stop")
                 self._grant(_Request.STOP)
             if averaged.bulletin.wants_to_end_epoch:
                 self._grant(_Request.END_EPOCH)
@@ -90,9 +92,11 @@ class StopTogether(Patch):
             wants_to_stop = self._wants_to_stop()
             answer = fit.coordinator.ask(Topic.EPOCH_END, tallies=tallies_of(wants_to_stop=wants_to_stop))
             if answer.all_came and answer.tallies["wants_to_stop"].highest:
+                if wants_to_stop and not answer.tallies["wants_to_stop"].is_unanimous:
+                    self._note_lone(_Request.STOP)
                 self._grant(_Request.STOP)
             elif wants_to_stop:
-                self._held.add(_Request.STOP)
+                self._hold(_Request.STOP)
                 fit.trainer.should_stop = False
         self._held.discard(_Request.END_EPOCH)
         self._agreed.discard(_Request.END_EPOCH)
@@ -112,6 +116,15 @@ class StopTogether(Patch):
     def _post(self) -> None:
         bulletin = self.fit.coordinator.bulletin
         bulletin.wants_to_stop, bulletin.wants_to_end_epoch = self._wants_to_stop(), _Request.END_EPOCH in self._held
+
+    def _hold(self, request: _Request) -> None:
+        if request not in self._held:
+            self._held.add(request)
+            self._note_lone(request)
+
+    def _note_lone(self, request: _Request) -> None:
+        coordinator, wish = self.fit.coordinator, "stop" if request is _Request.STOP else "end the epoch"
+        self.note_change(f"rank {coordinator.rank} asked to {wish}{coordinator.step}, and all did so together", wish)
 
     def _grant(self, request: _Request) -> None:
         self._held.discard(request)
@@ -147,7 +160,7 @@ class StopTogether(Patch):
         if not self.fit.in_lockstep or self._is_made_by_all(request):
             self._grant(request)
             return True
-        self._held.add(request)
+        self._hold(request)
         self._post()
         return False
 
@@ -161,5 +174,6 @@ class StopTogether(Patch):
         fit = self.fit
         is_failing = fit.is_interrupted and sys.exc_info()[0] not in (None, KeyboardInterrupt)
         if is_failing and not fit.coordinator.ask(Topic.FAILURE).all_came:
+            self.note_change("the last checkpoint was left out, since one rank had raised", "checkpoint")
             return None
         return wrapped(*args, **kwargs)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 MODE_VARIABLE = "LIGHTNING_DDP_PATCHES"
 SKIP_VARIABLE = "LIGHTNING_DDP_PATCHES_SKIP"
 ENABLE_VARIABLE = "LIGHTNING_DDP_PATCHES_ENABLE"
+ONLY_VARIABLE = "LIGHTNING_DDP_PATCHES_ONLY"
 REPORT_VARIABLE = "LIGHTNING_DDP_PATCHES_REPORT"
 JOB_VARIABLE = "_LIGHTNING_DDP_PATCHES_JOB"  # ours. The ranks that a script starts inherit it
 FULL_ENGINE = "full_engine"  # no patch, so `all` does not include it
-MODES = ("on", "off", "audit", "strict")
+MODES = ("on", "off", "audit", "strict", "watch")
 _SYNONYMS = {"": "on", "1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
 
@@ -21,6 +22,7 @@ class Settings(NamedTuple):
     skipped: frozenset[str]
     enabled: frozenset[str]
     report: Path | None
+    only: frozenset[str] = frozenset()  # empty unless the patches are pinned
 
     @property
     def repairs(self) -> bool:
@@ -40,7 +42,8 @@ def read_settings(patch_names: list[str]) -> Settings:
     mode = read_mode()
     skipped = _read_names(SKIP_VARIABLE, patch_names, mode)
     enabled = _read_names(ENABLE_VARIABLE, [*patch_names, FULL_ENGINE, "all"], mode)
-    return Settings(mode, skipped, enabled.union(patch_names) if "all" in enabled else enabled, _read_report(mode))
+    enabled = enabled.union(patch_names) if "all" in enabled else enabled
+    return Settings(mode, skipped, enabled, _read_report(mode), _read_names(ONLY_VARIABLE, patch_names, mode))
 
 
 def wants_full_engine() -> bool:

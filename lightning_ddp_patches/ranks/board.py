@@ -13,13 +13,13 @@ import threading
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..patching.messages import PREFIX, log, ranks_in_words, warn
+from ..patching.messages import PREFIX, ranks_in_words, warn
 from ..releases.pytorch import SHORTEST_SAFE_VALUE, enforced_timeout, raise_if_disconnected
 from .masks import members_of
 from .positions import Answer, Position, Question, Report, settle
 from .progress import Progress
 from .tallies import Tallies
-from .waiting import SECONDS_TO_NAME_A_WAIT, Pulses, TimedOut, pauses
+from .waiting import Pulses, TimedOut, pauses
 
 _SHORTEST_PERIOD = 0.1
 _PERIOD_PER_RANK = 0.002  # which bounds the store's load, however many ranks there are
@@ -148,7 +148,6 @@ class Board:
     def _settle_until_answered(self, question: Question, stock_waits: bool) -> None:
         entries: list[Any] = [None] * self._size
         pulses = Pulses(self._raise_if_dead)
-        has_named = False
         for slept in pauses(self._period / 2):
             self._set(_SETTLER, _Settler(self._rank, slept))
             for rank, known in enumerate(entries):
@@ -168,9 +167,6 @@ class Board:
             # Where stock would not wait, neither would it time out. So there we give up only on a rank that is dead.
             if (slept if stock_waits else max(silences, default=0)) > self._timeout:
                 raise TimedOut(self._describe_wait(question, slept, awaited))
-            if slept > SECONDS_TO_NAME_A_WAIT and not has_named:
-                has_named = True
-                log.warning("%s", self._describe_wait(question, slept, awaited))
 
     def _describe_wait(self, question: Question, seconds: float, awaited: list[int]) -> str:
         return (

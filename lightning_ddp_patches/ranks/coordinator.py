@@ -39,6 +39,7 @@ class Bulletin:
     wants_to_end_epoch: int = 0
     has_epoch_values: int = 0  # it has logged one that Lightning reduces over the ranks
     uneven_epoch: int = 0  # the number of the epoch under way, if it knows that some shard ends early
+    changed_patches: int = 0  # a mask of those that have changed something on this rank
 
     @staticmethod
     def heard_in(record: Any) -> Bulletin:

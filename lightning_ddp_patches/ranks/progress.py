@@ -22,6 +22,7 @@ class Progress(Watcher):
         self.is_among_batches = self.is_before_step = self.is_in_step = False
         self._talked_before = StepId(-1)
         self.owes_buckets = False  # others wait in torch's reducer, from where they cannot say so
+        self.users_collectives = 0
         self.has_ended = self.has_left = False
         self.data_reach: Any = None
         # Both are set by the coordinator.
@@ -114,6 +115,7 @@ class Progress(Watcher):
     def _note_users_collective(self, name: str, args: tuple[Any, ...]) -> None:
         if self.before_users_collective:
             self.before_users_collective(name, args)
+        self.users_collectives += 1
         self._collectives_in_steps += self.is_in_step
         if self.is_before_step:
             self._talked_before = self.step

@@ -18,6 +18,8 @@ class Watcher:
 
     is_in_backward = False  # one that may synchronise. Its collectives count as that backward, and nobody hears them
 
+    hears_every_thread = False  # as where a strategy communicates from autograd's threads
+
     def before_collective(self, group: Any, name: str, args: tuple[Any, ...]) -> Callable[[Any], None] | None:
         """`name` is the group's method, or one of `note_collective`'s. What this returns gets the method's result."""
         raise NotImplementedError
@@ -43,7 +45,7 @@ def collectives_started() -> int:
 def note_collective(group: Any, name: str, args: tuple[Any, ...] = (), thread: int = 0) -> list[Callable[[Any], None]]:
     """For one that is about to start where we cannot see it, as in C++."""
     thread = thread or threading.get_ident()
-    watchers = [watcher for watcher, home in list(_watchers.items()) if home == thread]
+    watchers = [each for each, home in list(_watchers.items()) if home == thread or each.hears_every_thread]
     return list(filter(None, [watcher.before_collective(group, name, args) for watcher in watchers]))
 
 

@@ -33,6 +33,9 @@ class Internals(NamedTuple):
     strategy: str
     precision: str
     automatic: str  # the object that has `automatic_optimization`
+    whole_run: Target = Target("trainer.trainer", "Trainer.fit", 1)  # from before the process group exists
+    averages_manual_backward: bool = False  # where DDP's guess is right
+    has_prediction_writer: bool = False
     rejects_none: bool = False  # raises if `training_step` returns None on several ranks
     stage: Target | None = None  # a run that also evaluates and predicts, and has a barrier that the loop may lack
     meets_at_setup: bool = False  # loaders, and from 1.8 the tuner's loops, can come before the fit's barrier
@@ -81,8 +84,10 @@ _V1_2 = _V1_0_6._replace(
     strategy="training_type_plugin",
     precision="precision_plugin",
     automatic="lightning_module",
+    averages_manual_backward=True,
 )
-_V1_4 = _V1_2._replace(
+_V1_3 = _V1_2._replace(whole_run=Target(_TRAINER, "Trainer._run", 1), has_prediction_writer=True)
+_V1_4 = _V1_3._replace(
     runs=(Target(_TRAINER, "Trainer._run_train", 1),),
     step_output=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._process_training_step_output", 2),
     step_result=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._run_optimization", 1),
@@ -118,6 +123,7 @@ _BY_FIRST_RELEASE = {
     "1.0": _V1_0,
     "1.0.6": _V1_0_6,
     "1.2": _V1_2,
+    "1.3": _V1_3,
     "1.4": _V1_4,
     "1.5": _V1_5,
     "1.6": _V1_6,

@@ -77,6 +77,19 @@ def of_accelerator(device: torch.device, name: str) -> Any:
     return None if device.type == "cpu" else getattr(getattr(torch, device.type, None), name, None)
 
 
+def has_pending_work(device: torch.device) -> bool | None:
+    """Whether an accelerator has yet to finish what it was given. None if it cannot tell. For any thread."""
+    default_stream, event_class = of_accelerator(device, "default_stream"), of_accelerator(device, "Event")
+    if default_stream:
+        getattr(torch, device.type).set_device(device)  # or this thread would open a context on the first GPU
+        return not default_stream(device).query()
+    if not event_class:
+        return None
+    event = event_class()
+    event.record()
+    return not event.query()
+
+
 def grad_scaler_class() -> Any:
     return getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
 
@@ -98,6 +111,7 @@ GROUP_METHODS = {
 }
 # Old stores make a value's `bytes` without the GIL, which can crash if Python's allocator for small objects serves it.
 SHORTEST_SAFE_VALUE = 513
+STORE_HAS_LOCK = torch_in(Releases("1.11"))
 _UNUSED_TAG = 0x7FDD9A7C
 _timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
 
@@ -189,7 +203,7 @@ def store_for_threads(group: Any) -> Any:
         return None
     store = store_of(group) or store_of(dist.distributed_c10d._get_default_group())
     address = urlparse(dist.distributed_c10d._default_pg_init_method or "")
-    if torch_in(Releases("1.11")) or address.scheme not in ("env", "tcp"):
+    if STORE_HAS_LOCK or address.scheme not in ("env", "tcp"):
         return store
     shared = _registry("pg_map")[dist.distributed_c10d._get_default_group()][1]
     host = getattr(shared, "host", None) or address.hostname or os.environ.get("MASTER_ADDR")

@@ -58,8 +58,7 @@ for _hook in HOOKS:
 class Generated(Job):
     epochs = 2
 
-    def __init__(self, seed, is_late, folder):
-        dice = random.Random(seed)
+    def __init__(self, dice, is_late, folder):
         self.style = dice.choice(["healthy", "unused", "none", "accumulating", "manual", "bare", "mixed"])
         self.is_manual = self.style in ("manual", "bare", "mixed")
         super().__init__()
@@ -166,9 +165,19 @@ class Generated(Job):
         return {key: float(value) for key, value in logged.items() if key in keys}
 
 
-def outcome(seed, name, is_late):
+class Timid(random.Random):
+    """Mostly takes the first choice and the lowest number, which in `Generated` are the healthy ones."""
+
+    def choice(self, choices):
+        return choices[0] if self.random() < 0.7 else super().choice(choices)
+
+    def randint(self, lowest, highest):
+        return min(super().randint(lowest, highest), super().randint(lowest, highest))
+
+
+def outcome(seed, name, is_late, mostly_healthy=False):
     """All that a user would see of one run."""
-    job = Generated(seed, is_late, name)
+    job = Generated((Timid if mostly_healthy else random.Random)(seed), is_late, name)
     job.run()
     dist.barrier()
     return {

@@ -81,6 +81,10 @@ class StandIn:
         if not self.is_idle:
             self._stepped.clear()
             return wrapped(*args, **kwargs)
+        fit, self._fit.has_no_loss = self._fit, True
+        fit.changes.note(
+            "uneven_inputs", f"rank {fit.coordinator.rank} had no data{fit.coordinator.step}, and stood by"
+        )
         if self._fit.is_automatic:
             self._wait_for_others(Topic.SKIPPED_BATCH)  # `skipped_batch` then puts a loss in the place of None
         else:

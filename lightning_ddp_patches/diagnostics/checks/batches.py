@@ -89,15 +89,24 @@ class SameBatches(Comparison):
         )
 
 
+def fingerprints_of(value: Any) -> list[Any]:
+    return [*map(_fingerprint, islice(_parts_of(value, _DEPTH), _PARTS))]
+
+
 def _parts_of(batch: Any, depth: int) -> Iterator[Any]:
     if torch.is_tensor(batch):
         yield from [batch] * has_checksum(batch)
-    elif isinstance(batch, (str, bytes, numbers.Number)) or type(batch).__name__ == "ndarray":
+    elif isinstance(batch, (str, bytes, numbers.Number)) or _is_plain_array(batch):
         yield batch
     elif depth:
         inside = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else None
         for part in getattr(batch, "__dict__", {}).values() if inside is None else inside:
             yield from _parts_of(part, depth - 1)
+
+
+def _is_plain_array(value: Any) -> bool:
+    """The bytes of an array of objects are their addresses."""
+    return type(value).__name__ == "ndarray" and not value.dtype.hasobject
 
 
 def _fingerprint(part: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Dict, Hashable, Iterable
 from ...fit.fit import Fit
 from ...fit.listener import FitListener
 from ...patching.messages import ranks_in_words
+from ...ranks.collectives import Held
 from ...ranks.masks import members_of
 from ..boundary import Boundary
 from ..verdict import Finding, Verdict
@@ -30,9 +31,11 @@ class Check(FitListener):
     def by_opt_in(self, name: str) -> str:
         return f"set LIGHTNING_DDP_PATCHES_ENABLE={name}, and run without LIGHTNING_DDP_PATCHES=audit."
 
-    def by_patch(self, name: str) -> str:
-        if self.fit.mode == "audit":
-            return f"the {name} patch repairs this, so run without LIGHTNING_DDP_PATCHES=audit."
+    def by_patch(self, name: str, by_hand: str = "") -> str:
+        if self.fit.left_stock:
+            return f"the {name} patch does not act under this strategy. {by_hand}".strip()
+        if self.fit.mode in ("audit", "watch"):
+            return f"the {name} patch repairs this, so run without LIGHTNING_DDP_PATCHES={self.fit.mode}."
         return f"the {name} patch repairs this if it is applied, which `python -m lightning_ddp_patches status` shows."
 
 
@@ -40,6 +43,11 @@ class Comparison(Check):
     """A check that the guard puts to the ranks."""
 
     is_cheap: ClassVar[bool] = True
+    has_found = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_found or self.code in self.verdict.failures
 
     def facts(self) -> Iterable[Hashable]:
         """What this rank has to show just now, in a fixed order. They have to pickle."""
@@ -48,6 +56,14 @@ class Comparison(Check):
     def judge(self, holders: Holders, when: str) -> Finding | None:
         """When all ranks' facts are in."""
         raise NotImplementedError
+
+
+def holders_of(held: Iterable[Held[Any]]) -> Holders:
+    holders: Holders = {}
+    for each in held:
+        for fact in each.value:
+            holders[fact] = holders.get(fact, 0) | each.ranks
+    return holders
 
 
 def differing(holders: Holders) -> dict[Any, list[tuple[int, Any]]]:

@@ -47,18 +47,20 @@ class MonitorDiffers(Check):
             self.note_checked("the values that decisions follow")
             is_nan_everywhere = math.isnan(tally.lowest) and len(coordinator.group_ranks(repr(mine.get(key)))) == 1
             if tally.ranks < coordinator.size:
-                self._report(f"{who} follows {key}, which only {tally.ranks} of {coordinator.size} ranks have")
+                self._report(key, f"{who} follows {key}, which only {tally.ranks} of {coordinator.size} ranks have")
             elif not tally.is_unanimous and not is_nan_everywhere:
                 self._report(
-                    f"{who} follows {key}, which ranges from {tally.lowest:g} to {tally.highest:g} over the ranks"
+                    key, f"{who} follows {key}, which ranges from {tally.lowest:g} to {tally.highest:g} over the ranks"
                 )
 
-    def _report(self, evidence: str) -> None:
+    def _report(self, key: str, evidence: str) -> None:
         self.verdict.add(
             Finding(
                 self.code,
                 f"{evidence} in epoch {self.fit.trainer.current_epoch}.",
                 "its last `self.log` has no sync_dist=True, so each rank decides on its own share of the data.",
-                self.by_patch("monitored_values"),
-            )
+                self.by_patch("monitored_values", by_hand="Log the value with sync_dist=True."),
+                patch="monitored_values",
+            ),
+            subject=key,
         )

@@ -50,22 +50,24 @@ class SameOrder(Check):
     def on_epoch_done(self) -> None:
         leaves, passes = loaders.loaders_in(self.fit.trainer.train_dataloader), self._passes
         orders = [passes.get(id(each._index_sampler), (None, []))[1] for each in leaves]
-        for loader, order, last in zip(leaves, orders, self._last_epoch):
+        for number, (loader, order, last) in enumerate(zip(leaves, orders, self._last_epoch)):
             if len(set(order)) >= _FEWEST_SAMPLES and _is_meant_to_shuffle(loader, order):
                 self.note_checked("that each epoch has a new order")
                 if order == last:
-                    self._report(order)
+                    self._report(number, order)
         self._passes, self._last_epoch = {}, orders
 
-    def _report(self, order: list[str]) -> None:
+    def _report(self, number: int, order: list[str]) -> None:
         self.verdict.add(
             Finding(
                 self.code,
-                f"epoch {self.fit.coordinator.step.epoch} had the order of the epoch before it. On this rank both "
-                f"began with samples {', '.join(order[:6])}.",
+                f"epoch {self.fit.coordinator.step.epoch} of loader {number} had the order of the epoch before it. "
+                f"On this rank both began with samples {', '.join(order[:6])}.",
                 "Lightning did not call `set_epoch` on this loader's sampler.",
-                self.by_patch("set_epoch"),
-            )
+                self.by_patch("set_epoch", by_hand="Call it in `on_train_epoch_start`."),
+                patch="set_epoch",
+            ),
+            subject=str(number),
         )
 
 

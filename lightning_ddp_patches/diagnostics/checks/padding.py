@@ -54,5 +54,7 @@ class PaddedEvaluation(Check):
                         f"{name} counts {repeats} of its {len(sampler.dataset)} samples twice.",
                         f"its DistributedSampler repeats samples until all {sampler.num_replicas} ranks have as many.",
                         self.by_opt_in("exact_evaluation"),
-                    )
+                        patch="exact_evaluation",
+                    ),
+                    subject=name,
                 )

@@ -82,6 +82,7 @@ class SameRandomNumbers(Comparison):
             f"{ranks_in_words(members_of(max(same.values())))} draw the same random numbers: {places}.",
             "every rank has the same seed, so the ranks' noise, dropout masks or augmentations are the same.",
             self.by_opt_in("rank_seeds"),
+            patch="rank_seeds",
         )
 
 

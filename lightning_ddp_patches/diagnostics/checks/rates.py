@@ -35,11 +35,13 @@ class RatesDiffer(Comparison):
         ]
         if not found:
             return None
-        follows_own_value = "monitor-differs" in self.verdict.findings or (
-            "monitored_values" not in self.fit.patches and any(each.get("monitor") for each in self.fit.schedulers())
+        is_repaired = "monitored_values" in self.fit.patches and not self.fit.left_stock
+        follows_own_value = self.verdict.has("monitor-differs") or (
+            not is_repaired and any(each.get("monitor") for each in self.fit.schedulers())
         )
         if follows_own_value:
-            cause, remedy = "a plateau scheduler follows each rank's own value.", self.by_patch("monitored_values")
+            cause = "a plateau scheduler follows each rank's own value."
+            remedy = self.by_patch("monitored_values", by_hand="Log the value with sync_dist=True.")
         else:
             cause = (
                 "a scheduler or your own code sets it from something that differs between the ranks, or on one rank."

@@ -28,7 +28,7 @@ class WeightsDiffer(Comparison):
 
     @override
     def on_batch_start(self, index: int) -> None:
-        if self._first_seen is None and self.fit.wrapper is not None and self.fit.coordinator.size > 1:
+        if self._first_seen is None and self.fit.wrapper is not None and self.fit.group.size() > 1:
             parameters = self._parameters()
             self._first_seen = {name: checksum(each) for name, each in parameters.items() if name not in self._trained}
         if self.fit.wrapper is not None:
@@ -75,6 +75,7 @@ class WeightsDiffer(Comparison):
                 f"{first_few(list(trained))}.",
                 "ddp_spawn hands CPU ranks the same memory.",
                 self.by_patch("spawn_memory"),
+                patch="spawn_memory",
             )
         found = {name: each for name, each in differing(now).items() if name in trained or name in changed}
         if not found:
@@ -83,10 +84,12 @@ class WeightsDiffer(Comparison):
         evidence = f"the ranks have diverged {when}: {who_differs(found.values())} in {first_few(list(found))}."
         evidence += f" No optimizer trains {first_few(frozen)}." * bool(frozen)
         evidence += f" They differed before the first optimizer step in {first_few(sorted(early))}." * bool(early)
-        return Finding(self.code, evidence, *self._cause_and_remedy(bool(frozen), bool(early)))
+        may_be_gradients = not (frozen or early or self.verdict.has("rates-differ"))
+        patch = ("automatic_backward" if self.fit.is_automatic else "manual_backward") if may_be_gradients else None
+        return Finding(self.code, evidence, *self._cause_and_remedy(bool(frozen), bool(early)), patch)
 
     def _cause_and_remedy(self, has_frozen: bool, differed_early: bool) -> tuple[str, str]:
-        if "rates-differ" in self.verdict.findings:
+        if self.verdict.has("rates-differ"):
             return "the ranks' optimizer settings, which came to differ first.", "see rates-differ."
         if differed_early:
             return (

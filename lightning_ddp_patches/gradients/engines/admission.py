@@ -68,6 +68,7 @@ class Admission:
         self._thaw_watch: ThawWatch | None = None  # once there are any
         self._is_stirring = False
         self.has_dormant = False  # outsiders that would train as soon as one rank unfreezes them
+        self.original = mask_of(self._original_slots)  # that torch's reducer was built with
         self._is_open, self._has_warned = is_open, False
         if is_open:
             self._survey()

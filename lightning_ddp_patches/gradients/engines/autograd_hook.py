@@ -11,7 +11,7 @@ from .autograd_engine import BackwardCall, watch_backwards, when_backward_ends
 from .default.engine import TorchEngine
 from .default.torch_pass import TorchPass
 from .driven_wrapper import DrivenWrapper
-from .engine import Averaged, Engine, NeedsFullEngine, Pass, State, SyncRule
+from .engine import Averaged, Engine, Evidence, Fault, NeedsFullEngine, Pass, State, SyncRule
 from .graph import Graph
 from .signals import SignalsDeferred
 
@@ -62,7 +62,8 @@ class Driver:
             return self.engine.finish(backward)
         except NeedsFullEngine as need:
             self.driven.use_full_engine(need.evidence)
-        return self.engine.flush()
+            fault = Fault.NEW_PARAMETERS if need.evidence is Evidence.NEW_PARAMETERS else Fault.MISFIT
+        return self.engine.flush()._replace(fault=fault)
 
     def on_either_engine(self, action: Callable[[Engine], _Result]) -> _Result:
         """If it turns out to need the full engine, change to that, and do the same there."""

@@ -41,7 +41,9 @@ class LastForward(enum.Enum):
 
 
 class DrivenWrapper:
-    def __init__(self, ddp: Any, on_conflict: Callable[[str], None], on_full_engine: Callable[[str], None]) -> None:
+    def __init__(
+        self, ddp: Any, on_conflict: Callable[[str], None], on_full_engine: Callable[[Evidence], None]
+    ) -> None:
         """Both hear why: the first before something that needs torch's reducer to itself ends our driving."""
         self.engine: Engine | None = None  # while it is installed
         self.last_forward = LastForward.NONE
@@ -92,7 +94,7 @@ class DrivenWrapper:
         if self._shim is None and self._parts:
             self._shim = ReducerShim(self, self._parts)
             self._use(self._shim.engine)
-            self._on_full_engine(evidence.value)
+            self._on_full_engine(evidence)
 
     def uninstall(self) -> None:
         """Free everything."""

@@ -58,6 +58,18 @@ class Evidence(enum.Enum):
     EARLIER_FIT = "an earlier fit of this wrapper needed it"
 
 
+class Fault(enum.Enum):
+    """What stock would have got wrong in a backward."""
+
+    NO_GRADIENT = "a loss reached no parameter, and counted as zero"
+    UNUSED = "some parameters got no gradient, and counted as zero"
+    NEW_PARAMETERS = "parameters that DDP was not built with were averaged"
+    REENTRY = "gradients from a backward inside another were averaged"
+    LEFT_LOCAL = "earlier local gradients were averaged, of parameters that this backward left out"
+    UNANNOUNCED = "a backward that no forward had announced, or that has `inputs`, was averaged"
+    MISFIT = "gradients that torch's reducer cannot take were averaged"
+
+
 class NeedsFullEngine(Exception):
     """Raised in the same backward on every rank. What is still to be averaged is among the local gradients."""
 
@@ -75,6 +87,7 @@ class Averaged(NamedTuple):
     epoch_length: Alike
     bulletin: Bulletin
     is_delayed: bool = False  # those three are of the backward before
+    fault: Fault | None = None  # on this rank
 
 
 @dataclass

@@ -38,6 +38,7 @@ class KeptValues(FitListener):
         self._step_values, self._epoch_values = StepValues(fit), EpochValues(fit)
         self._ledgers: list[dict[_Label, list[_Value]]] = [{}]  # an evaluation's lies on top of training's
         self._batch: tuple[int, int] | None = None  # its size and its loader
+        self._order = 0  # a digest of the keys, as they came
 
     def start(self) -> None:
         fit = self._fit
@@ -78,6 +79,7 @@ class KeptValues(FitListener):
         if waits and self._batch:
             label = _Label(portable(given["name"]), self._batch[1], over_steps, over_ranks, bool(given["on_step"]))
             self._ledgers[-1].setdefault(label, []).append(_Value(own, kept, self._batch[0]))
+            self._order = zlib.crc32(label.name.encode(), self._order)
             self._epoch_values.note_logged()
         return wrapped(**{**given, "value": kept, "sync_dist": False})
 
@@ -92,13 +94,19 @@ class KeptValues(FitListener):
         for label, values in ledger.items():
             mine[("value", *label)] = _tally_of(label, values)
             mine[("sizes", *label)] = Tally.of(zlib.crc32(repr([each.batch_size for each in values]).encode()))
+        mine["order",] = Tally.of(self._order)
+        self._order = 0
         answer = self._epoch_values.ask(mine, of_training, has_own=bool(ledger))
         merged = answer.tallies
         for label in sorted(_Label(*key[1:]) for key in merged if key[0] == "value"):
             sizes, value = merged[("sizes", *label)], _combined(label, merged[("value", *label)])
+            is_alike = sizes.ranks == coordinator.size and sizes.is_unanimous
+            if not (is_alike and merged["order",].is_unanimous):
+                what = f"{label.name} went by its name, and was weighed by the ranks' batches"
+                self._fit.changes.note("logged_values", what, label.name)
             if label not in ledger:
                 self._show_of_others(label, value)
-            elif not (sizes.ranks == coordinator.size and sizes.is_unanimous):
+            elif not is_alike:
                 _fill(ledger[label], value, label.over_steps)
             elif not label.is_also_for_step:
                 self._reduce_step_by_step(ledger[label], label.over_ranks)

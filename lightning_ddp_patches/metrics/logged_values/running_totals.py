@@ -6,12 +6,15 @@ answering until every rank has reached that point.
 
 from __future__ import annotations
 
+import zlib
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from ...fit.fit import Fit, is_lightnings
+from ...patching.messages import first_few
+from ...ranks.positions import Answer
 from ...ranks.tallies import Tallies, Tally, portable
 from ...releases.pytorch import never_compiled
 from ..logbook import name_of_reduction
@@ -84,6 +87,7 @@ class RunningTotals:
             meta.sync._fn = stock
         if not reduced:  # 1.4 forgets to, if the value is also for the epoch
             metric._forward_cache = sync(metric._forward_cache)
+            self._note(f"{portable(meta.name)} was reduced in each step", "steps")
         return result
 
     def _reduce_step_value(self, metric: Any, local: torch.Tensor) -> torch.Tensor:
@@ -96,6 +100,7 @@ class RunningTotals:
         result = self._parts[portable(key)] = local.detach().clone()
         if len(self._parts) == len(nest):
             parts, self._parts = self._parts, {}
+            self._note(f"the parts of {portable(name)} were reduced by their names", "parts")
             for part in sorted(parts):
                 parts[part].copy_(self._step_values.reduce(f"{portable(name)}/{part}", parts[part], reduction))
         return result
@@ -167,6 +172,8 @@ class RunningTotals:
         mine.update(dict.fromkeys(metrics, Tally.of(0)))
         order = dict.fromkeys(label.attribute or label.key for label in metrics)
         mine.update({_PlaceOfMetric(name): Tally.of(place) for place, name in enumerate(order)})
+        mine["keys"] = Tally.of(zlib.crc32(repr([*totals, *metrics]).encode()))
+        mine["sizes"] = Tally.of(zlib.crc32(repr([mine[label].weight for label in totals]).encode()))
         answer = self._epoch_values.ask({**mine, "point": Tally.of(point)}, results.training, has_own=bool(pending))
 
         tallies = {key: each for key, each in answer.tallies.items() if isinstance(key, _Label)}
@@ -174,6 +181,7 @@ class RunningTotals:
             own = totals[label].value
             reduced = as_tensor(tallies[label], label.reduction, own.dtype, own.device)
             totals[label]._computed = reduced.reshape(own.shape)
+        self._note_if_changed(answer, sorted({label.name for label in tallies}))
         points = answer.tallies["point"]
         self._is_awaited = answer.all_came and points.highest > point
         if not answer.all_came:
@@ -185,6 +193,15 @@ class RunningTotals:
         if points.lowest == _READ and point not in _BEFORE_LIGHTNING_COMPUTES:
             self._compute_the_rest(results, totals)
         return points.lowest < point
+
+    def _note_if_changed(self, answer: Answer, names: list[str]) -> None:
+        if names and not (answer.all_came and answer.tallies["keys"].is_unanimous):
+            self._note(f"the ranks' keys or their order differed, and {first_few(names, 4)} went by name", "keys")
+        elif not answer.tallies["sizes"].is_unanimous:
+            self._note(f"the ranks' unequal numbers of samples were weighed in {first_few(names, 4)}", "sizes")
+
+    def _note(self, what: str, kind: str) -> None:
+        self._fit.changes.note("logged_values", what, kind)
 
     def _compute_the_rest(self, results: Any, totals: dict[_Label, Any]) -> None:
         """Collectives of torchmetrics, say. A rank that reads starts them, and could not answer us until they end."""

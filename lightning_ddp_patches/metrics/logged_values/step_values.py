@@ -28,8 +28,11 @@ class StepValues:
         )
         if answer.all_came:
             self._have_met.add(name)
-        elif name not in self._reported:
-            self._report(name, answer)
+        else:
+            ranks = ranks_in_words(members_of(answer.askers))
+            self._fit.changes.note("logged_values", f"{name} was reduced over {ranks} alone", name)
+            if name not in self._reported:
+                self._report(name, answer)
         return as_tensor(answer.tallies["value"], reduction, value.dtype, value.device).reshape(value.shape)
 
     def _report(self, name: str, answer: Answer) -> None:

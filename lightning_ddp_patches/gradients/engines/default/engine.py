@@ -15,7 +15,7 @@ from ....ranks.collectives import Alike
 from ....ranks.masks import mask_of
 from ....ranks.traffic import collectives_started
 from ....releases.pytorch import has_trained_statically, is_capturing_cuda_graph, is_static
-from ..engine import CANNOT_CAPTURE, Averaged, Engine, Evidence, NeedsFullEngine, Parts, State, SyncRule
+from ..engine import CANNOT_CAPTURE, Averaged, Engine, Evidence, Fault, NeedsFullEngine, Parts, State, SyncRule
 from ..graph import Graph
 from ..tracing import phase
 from ..tripwires import FunctionWatch
@@ -182,6 +182,9 @@ class TorchEngine(Engine):
             raise NeedsFullEngine(backward.evidence)
         self._is_first = self._has_committed = self._is_left_armed = self.coordinator.progress.owes_buckets = False
         self._forwards = 0
+        fault = (
+            self._fault_in(backward) if backward.unreached or backward.has_reentered or not backward.forwards else None
+        )
         holdings = holdings_of(backward, self._parts)
         self.local.clear()
         self._completion.seldom_used.reached.clear()
@@ -200,7 +203,7 @@ class TorchEngine(Engine):
             self._reducer.rebuild_buckets()  # here, because the next backward may follow no `forward` on some rank
         mask = self._mask_of_healthy & ~unreached
         self.index.ever_averaged |= mask
-        return self._outlook.averaged(mask)
+        return self._outlook.averaged(mask, fault)
 
     @override
     def abort(self, backward: TorchPass, error: BaseException) -> None:
@@ -324,6 +327,19 @@ class TorchEngine(Engine):
         return bool(vote.wants_to_hold) or not vote.graph.is_unanimous
 
     # After it has run.
+
+    def _fault_in(self, backward: TorchPass) -> Fault | None:
+        if len(backward.unreached) == len(self._slots):
+            return Fault.NO_GRADIENT
+        if not backward.is_static:
+            is_repeated = len(set(backward.reached)) < len(backward.reached) or bool(backward.late)
+            if backward.has_reentered and (self._reducer.finds_unused or is_repeated):
+                return Fault.REENTRY
+            if backward.unreached and not self._reducer.finds_unused:
+                return Fault.UNUSED
+            if backward.follows_local and backward.unreached - backward.absent:
+                return Fault.LEFT_LOCAL
+        return Fault.UNANNOUNCED if not backward.forwards or backward.graph.inputs is not None else None
 
     def _stop_watching(self, backward: TorchPass) -> None:
         backward.remove_hooks()

@@ -46,6 +46,7 @@ class Notice(NamedTuple):
     wants_to_end_epoch: int = 0
     has_epoch_values: int = 0
     uneven_epoch: int = 0
+    changed_patches: int = 0
 
 
 _HEADER = struct.Struct(f"{len(Notice._fields)}i")

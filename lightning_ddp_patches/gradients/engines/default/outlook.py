@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....patching.messages import PREFIX
 from ....ranks.collectives import Alike
 from ....ranks.coordinator import Bulletin, Coordinator
-from ..engine import USE_FULL_ENGINE, Averaged, Evidence
+from ..engine import USE_FULL_ENGINE, Averaged, Evidence, Fault
 from .notices import Holding, Notice, Notices
 from .torch_pass import TorchPass
 
@@ -117,7 +117,8 @@ class Outlook:
         self.has_collectives |= bool(merged.has_collectives)
         self._heard = merged
 
-    def averaged(self, mask: int) -> Averaged:
+    def averaged(self, mask: int, fault: Fault | None) -> Averaged:
         heard = self._heard
         length = Alike(heard.epoch_length, heard.epoch_length == -heard.minus_epoch_length)
-        return Averaged(mask, True, heard.step == -heard.minus_step, length, Bulletin.heard_in(heard), is_delayed=True)
+        same_step = heard.step == -heard.minus_step
+        return Averaged(mask, True, same_step, length, Bulletin.heard_in(heard), is_delayed=True, fault=fault)

@@ -38,7 +38,7 @@ class BackwardPass(Pass):
         self._arrived_when_sent: list[int] = []
         self._counted = 0  # of the arrivals
         self._expected_count = 0
-        self._sends_early = self._has_reentered = False
+        self._sends_early = self.has_reentered = False
 
     @property
     def is_as_foreseen(self) -> bool:
@@ -58,7 +58,7 @@ class BackwardPass(Pass):
 
     @override
     def note_reentry(self, nested: Graph) -> bool:
-        self._has_reentered = True
+        self.has_reentered = True
         for bucket in self.sent:
             bucket.guard_views()
         # What a nested backward touches can differ between ranks whose graphs look the same.
@@ -103,7 +103,7 @@ class BackwardPass(Pass):
                 return awaited
             self.state = State.COMMITTED
             self._send(bucket, index == planned[-1])
-            if only_full and (self._has_reentered or (self.reach and self.reach.functions)):
+            if only_full and (self.has_reentered or (self.reach and self.reach.functions)):
                 bucket.guard_views()
             self.sent.append(bucket)
             self._arrived_when_sent.append(arrived)

@@ -14,8 +14,8 @@ from ....patching.overriding import override
 from ....ranks.collectives import Alike
 from ....ranks.coordinator import Bulletin
 from ....ranks.masks import mask_of, members_of
-from ....releases.pytorch import is_capturing_cuda_graph, of_accelerator
-from ..engine import CANNOT_CAPTURE, Averaged, Engine, Parts, State, SyncRule
+from ....releases.pytorch import is_capturing_cuda_graph, is_static, of_accelerator
+from ..engine import CANNOT_CAPTURE, Averaged, Engine, Fault, Parts, State, SyncRule
 from ..graph import Graph
 from ..parameter_index import Reach
 from ..tracing import phase
@@ -36,6 +36,7 @@ class FullEngine(Engine):
         self._planner = Planner(self.coordinator, self.layout, transport.as_views, ddp.find_unused_parameters)
         current_stream = of_accelerator(ddp.device, "current_stream")
         self._streams = GradientStreams(partial(current_stream, ddp.device)) if current_stream else None
+        self._finds_unused, self._is_static = ddp.find_unused_parameters, is_static(ddp)
         self._running: BackwardPass | None = None
         self._suspended: BackwardPass | None = None
         self._has_begun = False  # a backward, as far as the other ranks are concerned
@@ -123,7 +124,10 @@ class FullEngine(Engine):
         self.index.ever_averaged |= averaged
         self._planner.learn(backward, vote, layout_changed=self.layout.buckets is not buckets_before)
         bulletin = Bulletin.heard_in(vote)
-        return Averaged(averaged, vote.gradients.is_unanimous, vote.step.is_unanimous, vote.epoch_length, bulletin)
+        same_gradients, same_step = vote.gradients.is_unanimous, vote.step.is_unanimous
+        return Averaged(
+            averaged, same_gradients, same_step, vote.epoch_length, bulletin, fault=self._fault_in(backward, vote)
+        )
 
     @override
     def abort(self, backward: BackwardPass, error: BaseException) -> None:
@@ -257,6 +261,25 @@ class FullEngine(Engine):
             parameters_changed=self.admission.has_business(),
             **vars(self.coordinator.bulletin),
         )
+
+    def _fault_in(self, backward: BackwardPass, vote: EndVote) -> Fault | None:
+        reached, averaged, original = mask_of(backward.arrivals), vote.dense | vote.sparse, self.admission.original
+        if averaged & ~original:
+            return Fault.NEW_PARAMETERS
+        if not reached:
+            return Fault.NO_GRADIENT
+        if self._is_static:  # what stock cannot do with it has been noted as evidence
+            return None
+        if bin(reached).count("1") < len(backward.arrivals) or (backward.has_reentered and self._finds_unused):
+            return Fault.REENTRY
+        if reached != original and not self._finds_unused:
+            return Fault.UNUSED
+        if mask_of(backward.due) & ~reached:
+            return Fault.LEFT_LOCAL
+        if backward.graph.inputs is not None:
+            return Fault.UNANNOUNCED
+        is_misfit = vote.parameters_moved or backward.is_retry or backward.graph.makes_graph or reached & ~averaged
+        return Fault.MISFIT if is_misfit else None
 
     def _deliver(self, backward: BackwardPass, vote: EndVote) -> EndVote:
         """Returns the vote, with the admitted parameters' gradients added and the dropped ones' taken out."""

@@ -52,6 +52,7 @@ class EndVote(NamedTuple):
     wants_to_end_epoch: int
     has_epoch_values: int
     uneven_epoch: int
+    changed_patches: int
 
     @property
     def ranks_were_alike(self) -> bool:

@@ -1,0 +1,85 @@
+"""Ranks that shard a data set which is not the same on all of them."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, Hashable, Iterable
+
+from torch.utils.data import ConcatDataset, Subset
+
+from ...data import loaders
+from ...data.random_streams import RandomStreams, seed_globals
+from ...data.trials import key_of
+from ...fit.fit import Fit
+from ...releases.lightning import world_size_of
+from ..verdict import Finding, Verdict
+from .batches import fingerprints_of
+from .check import Comparison, Holders, differing, who_differs
+
+_INDICES_COMPARED, _SAMPLES_COMPARED = 256, 8
+
+
+class DataDiffers(Comparison):
+    code = "data-differs"
+
+    def __init__(self, fit: Fit, verdict: Verdict) -> None:
+        super().__init__(fit, verdict)
+        self._read: set[str] = set()  # the loaders whose samples have been
+        self.note_not_checked("that the ranks have the same data, because no loader is sharded")
+
+    def facts(self) -> Iterable[Hashable]:
+        trainer = self.fit.trainer
+        for stage, given in (("training", trainer.train_dataloader), ("validation", trainer.val_dataloaders)):
+            for number, loader in enumerate(loaders.loaders_in(given)):
+                name = f"{stage} loader {number}"
+                if not loaders.is_sharded(loader, world_size_of(trainer)):
+                    continue
+                yield (name, "length"), loaders.length_of(loader.dataset)
+                yield (name, "indices"), _indices_of(loader.dataset)
+                if self.fit.mode == "audit" and name not in self._read:
+                    self._read.add(name)
+                    yield from (((name, "samples", *place), each) for place, each in _samples_of(loader.dataset))
+
+    def judge(self, holders: Holders, when: str) -> Finding | None:
+        if holders:
+            self.note_checked("that the ranks shard the same data")
+        found = differing(holders)
+        if not found:
+            return None
+        (name, aspect, *_), values = next(iter(found.items()))
+        is_split = aspect == "indices"
+        return Finding(
+            self.code,
+            f"the ranks shard {name}, but {who_differs([values])} in its data set's {aspect}. So samples are lost"
+            f"{', and validation may leak into training' * is_split}.",
+            "each rank draws a split of its own." if is_split else "each rank lists, shuffles or makes its own data.",
+            "seed the split, as in `random_split(data, lengths, generator=torch.Generator().manual_seed(0))`."
+            if is_split
+            else "sort or seed it, so that it is the same on every rank. If it is meant to differ, set "
+            "replace_sampler_ddp=False, or from Lightning 2.0 use_distributed_sampler=False.",
+        )
+
+
+def _indices_of(dataset: Any) -> int:
+    """A digest of those of the subsets that it is made of."""
+    if isinstance(dataset, ConcatDataset):
+        return zlib.crc32(repr([*map(_indices_of, dataset.datasets[:_INDICES_COMPARED])]).encode())
+    if isinstance(dataset, Subset):
+        some = dataset.indices[:: len(dataset.indices) // _INDICES_COMPARED + 1]
+        return zlib.crc32(repr(key_of(some)).encode(), _indices_of(dataset.dataset))
+    wrapped = [each for each in loaders.fields_of(dataset).values() if isinstance(each, Subset)]  # to add a transform
+    return _indices_of(wrapped[0]) if wrapped else 0
+
+
+def _samples_of(dataset: Any) -> Iterable[tuple[tuple[int, int], Any]]:
+    """The parts of a few samples that do not depend on a random state. No such state is left changed."""
+    streams, length = RandomStreams([dataset], with_cuda=True), len(dataset)
+    for index in range(0, length, length // _SAMPLES_COMPARED + 1):
+        readings = []
+        with streams.swapped({}):
+            for seed in range(3):
+                seed_globals(seed)
+                readings.append(fingerprints_of(dataset[index]))
+        for part, values in enumerate(zip(*readings)):
+            if len(set(values)) == 1:
+                yield (index, part), values[0]

@@ -1,0 +1,1 @@
+"""Names the cause of a hang. It reads stacks and counts seconds, so it only ever reports."""

@@ -1,0 +1,114 @@
+"""In an audit: whether `on` would change the job. Stock may be wrong in ways that leave the ranks alike."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+from ..data import loaders
+from ..data.trials import streams_of
+from ..fit.fit import Fit
+from ..fit.listener import override
+from ..metrics.logbook import arguments_of, batch_size_of
+from ..patching.messages import first_few
+from ..ranks.positions import Topic
+from ..ranks.tallies import portable, tallies_of
+from .checks.check import Check
+from .verdict import Verdict
+
+# The check whose finding tells of each patch. The others in `_FORESEEN` need no check, or have this one.
+_CHECK_OF_PATCH = {
+    **dict.fromkeys(["manual_backward", "automatic_backward", "rebuild_buckets", "static_graph"], "weights-differ"),
+    "spawn_memory": "weights-differ",
+    "set_epoch": "same-order",
+    "monitored_values": "monitor-differs",
+    "rank_seeds": "same-random-numbers",
+    "exact_evaluation": "padded-evaluation",
+}
+_FORESEEN = ("samplers", "logged_values", "uneven_inputs")
+
+
+class Predictions(Check):
+    code = "would-change"
+
+    def __init__(self, fit: Fit, verdict: Verdict) -> None:
+        super().__init__(fit, verdict)
+        self._keys: dict[tuple[bool, str], None] = {}  # with sync_dist, in the order in which they first came
+        self._sequence = self._weights = 0  # digests of the keys that are reduced at once, and of the batch sizes
+        self._batch_size = 1
+        self._note_what_is_unknown()
+
+    @override
+    def on_fit_start(self) -> None:
+        self.fit.wrap_target(self.fit.internals.log.record, self._record)
+
+    @override
+    def on_batch(self, batch: Any, loader: int) -> None:
+        if self.fit.internals.log.keeps_every_value:
+            self._batch_size = batch_size_of(batch, self.fit)
+
+    @override
+    def on_epoch_start(self) -> None:
+        trainer = self.fit.trainer
+        wrappers = [
+            each for loader in loaders.loaders_in(trainer.train_dataloader) for each in loaders.samplers_in(loader)
+        ]
+        sampled = [each for each in map(loaders.wrapped_sampler, wrappers) if loaders.is_torchs_random(each)]
+        states = [streams_of(each).get() for each in sampled]
+        seeds = zlib.crc32(b"".join(each.get("0.generator", each["torch"]) for each in states))
+        differing = self._differing(seeds=seeds, length=trainer.num_training_batches)
+        if "seeds" in differing:
+            self.fit.changes.note("samplers", "the ranks would share one draw, where each slices its own", "seeds")
+        if "length" in differing:
+            self.fit.changes.note("uneven_inputs", "the ranks' loaders differ in length, and may be evened out")
+
+    @override
+    def on_epoch_done(self) -> None:
+        order = zlib.crc32(repr(list(self._keys)).encode(), self._sequence)
+        differing = self._differing(order=order, weights=self._weights)
+        self._sequence = self._weights = 0
+        names = first_few(sorted({name for _, name in self._keys}))
+        if "order" in differing:
+            what = f"the ranks log other keys, or in other orders, and stock pairs them by position: {names}"
+            self.fit.changes.note("logged_values", what, "order")
+        elif "weights" in differing:
+            self.fit.changes.note("logged_values", f"the ranks' unequal batches would be weighed in {names}", "sizes")
+
+    on_evaluation_end = on_epoch_done
+
+    @override
+    def on_fit_end(self, result: Any) -> None:
+        self._note_what_is_unknown()
+
+    def _note_what_is_unknown(self) -> None:
+        unknown = [
+            patch
+            for patch in self.fit.patches_when_on
+            if patch not in _FORESEEN and _CHECK_OF_PATCH.get(patch) not in self.verdict.checked
+        ]
+        self.verdict.not_checked.pop(self.code, None)
+        if unknown:
+            self.note_not_checked(f"whether `on` would change the job through {', '.join(unknown)}")
+
+    def _differing(self, **numbers: float) -> list[str]:
+        answer = self.fit.coordinator.ask(Topic.REPORT, tuple(numbers), tallies_of(**numbers))
+        return [name for name, each in answer.tallies.items() if not each.is_unanimous]
+
+    def _record(self, wrapped: Any, holder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.boundary:
+            if self.fit.internals.log.keeps_every_value:
+                given = arguments_of(wrapped, args, kwargs)
+                if given["sync_dist"]:
+                    self._note(given["name"], True, self._batch_size * given["on_epoch"])
+            else:
+                meta = holder.meta
+                is_synced = meta.sync.should or (meta.on_epoch and self.fit.internals.log.forces_sync)
+                if (is_synced or not holder.is_tensor) and not getattr(meta.sync, "rank_zero_only", False):
+                    self._note(meta.name, meta.on_step and meta.sync.should, int(args[1]) * meta.on_epoch)
+        return wrapped(*args, **kwargs)
+
+    def _note(self, key: Any, is_reduced_at_once: bool, batch_size: int) -> None:
+        self._keys[self.fit.is_evaluating, portable(key)] = None
+        self._weights += batch_size
+        if is_reduced_at_once:
+            self._sequence = zlib.crc32(portable(key).encode(), self._sequence)
