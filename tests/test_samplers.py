@@ -9,6 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness.jobs import SAMPLES, Job, assert_as_replay, combined, epochs_of, orders, rank, run, size
+from harness.ranks import attempt
 from harness.releases import LIGHTNING
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -490,3 +491,75 @@ def test_a_batch_sampler_that_shards_by_itself_and_is_made_before_the_fit_begins
             return super().configure_optimizers()
 
     assert sorted(orders(run(Counts))[0]) == SAMPLES
+
+
+def test_shards_that_are_equal_because_each_rank_gets_a_repeat():
+    class RepeatsTwice(data.Sampler):
+        def __init__(self):
+            self.rank = rank()
+
+        def __iter__(self):
+            return iter([n // 2 for n in SAMPLES][self.rank :: 2])
+
+        def __len__(self):
+            return 8
+
+    assert [orders([each]) for each in run(job_of(loader_of(RepeatsTwice)))] == [[SAMPLES[:8]]] * 2
+
+
+def test_a_subset_that_holds_the_rank_and_does_not_use_it_is_dealt():
+    job = job_of(loader_of(lambda: with_attributes(Custom(lambda: SAMPLES[:8], 8), rank=rank())))
+    assert sorted(orders(run(job))[0]) == SAMPLES[:8]
+
+
+def test_a_subclass_that_repeats_its_batch_sampler_and_takes_its_length():
+    class StartsLate(NeverStopping):
+        def __init__(self):
+            DataLoader.__init__(self, SAMPLES, 2, sampler=InPlace())
+            object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+            self._endless = None
+
+        def __iter__(self):
+            if self._endless is None:
+                self._endless = DataLoader.__iter__(self)
+            return (next(self._endless) for _ in range(len(self)))
+
+    assert [sorted(each) for each in orders(run(job_of(StartsLate, epochs=2)))] == [SAMPLES] * 2
+
+
+def test_a_trial_does_not_move_a_sampler_whose_copy_shares_its_dict():
+    class MovesOn(data.Sampler):
+        def __init__(self):
+            self.passes = 0
+
+        def __getstate__(self):
+            return self.__dict__
+
+        def __setstate__(self, state):
+            self.__dict__ = state
+
+        def __iter__(self):
+            self.passes += 1
+            start = 4 * (self.passes - 1)
+            return iter(SAMPLES[start : start + 4])
+
+        def __len__(self):
+            return 4
+
+    assert orders(run(job_of(loader_of(MovesOn), epochs=2))) == [SAMPLES[:4], SAMPLES[4:8]]
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 3), reason="stock does not build a batch sampler again")
+def test_a_loader_that_saves_its_position_is_not_drawn_ahead():
+    class Resumable(DataLoader):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def last_error(**settings):
+        job = job_of(lambda: Resumable(SAMPLES, batch_sampler=[[n, n + 1] for n in SAMPLES[::2]]))
+        return attempt(lambda: job().run(), **settings)[0].error.splitlines()[-1:]
+
+    assert last_error() == last_error(mode="off") != []

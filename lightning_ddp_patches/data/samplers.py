@@ -124,8 +124,6 @@ def _around_our_sampler(request: LoaderRequest, loader: Any) -> Any:
             loader if is_accepted else loaders.twin_of(loader, sampler=SequentialSampler(loader.dataset))
         )
     except Exception:  # it cannot build this loader, or its batch sampler, a second time
-        if loaders.keeps_an_iterator(loader):
-            raise
         return None
     finally:
         wraps.undo()
@@ -156,17 +154,31 @@ def _sharing_one_draw(stock: Any, loader: Any, request: LoaderRequest) -> Any:
 
 
 def _by_dealing_batches(request: LoaderRequest, loader: Any) -> Any:
+    # We draw a whole epoch ahead, so a loader that saves its position would resume at the epoch's end.
+    if loaders.keeps_an_iterator(loader) or hasattr(loader, "load_state_dict"):
+        return request.stock(loader)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     source, are_batches = getattr(loader, name), name == "batch_sampler"
+    repeater = source if _repeats_epochs(source, loader) else None
+    if repeater is not None:
+        source = repeater.sampler
     draw = Draw(source, loader.dataset, talking_coordinator, request.is_training, False, are_batches)
     draw.change = _IN_WHOLE_BATCHES
     dealt = DealtBatches(
         draw, request.trainer.global_rank, world_size_of(request.trainer), pads=not request.is_predicting
     )
+    if repeater is not None:
+        dealt = loaders.twin_of(repeater, sampler=dealt)
     recorder = request.internals.data.index_recorder
     if request.is_predicting and recorder and are_batches:
         dealt = getattr(recorder.owner(request.package), recorder.name)(dealt)
     return loaders.twin_of(loader, **{name: dealt})
+
+
+def _repeats_epochs(source: Any, loader: Any) -> bool:
+    """It has no length, and the loader's is that of the sampler inside it. So an epoch is one pass of that one."""
+    inner_length = loaders.length_of(loaders.fields_of(source).get("sampler"))
+    return loaders.length_of(source) is None and inner_length is not None and inner_length == loaders.length_of(loader)
 
 
 def _is_unsharded(request: LoaderRequest, loader: Any, rebuilt: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import zlib
+from collections import Counter
 from typing import Any, NamedTuple
 
 from ..ranks.collectives import Alike
@@ -12,7 +13,7 @@ from ..ranks.positions import Topic
 from ..ranks.tallies import Tallies, Tally
 from .draws import agree_on_states, are_disjoint, digest_of, samples_in
 from .loaders import fields_of, length_of, samplers_in
-from .trials import Pass, streams_of, trial_draws
+from .trials import Pass, spare, streams_of, trial_draws
 
 _MOST_ITEMS = 1_000_000
 _ITEMS_OF_ENDLESS = 1024
@@ -37,6 +38,10 @@ class _RepeatVote(NamedTuple):
     is_erratic: int
 
 
+class _RankVote(NamedTuple):
+    draws_by_rank: int
+
+
 def shards_itself(sampler: Any, are_batches: bool, is_short: bool, coordinator: Coordinator) -> bool:
     """`is_short` if its length is no more than a shard's. A trial costs a draw, so it needs some such reason."""
     is_endless = length_of(sampler) is None
@@ -47,12 +52,29 @@ def shards_itself(sampler: Any, are_batches: bool, is_short: bool, coordinator: 
                 mine[depth, name] = Tally.of(1)
     tallies = coordinator.ask(Topic.DRAW, "a sampler's fields", mine).tallies
     is_worth_a_trial = tallies.pop("is worth a trial").highest
-    holds_rank = any(each.ranks == coordinator.size for each in tallies.values())  # perhaps only for its log lines
+    rank_fields = [field for field, each in tallies.items() if each.ranks == coordinator.size]
+    holds_rank = bool(rank_fields)  # perhaps only for its log lines
     if not (is_worth_a_trial or holds_rank):
         return False
     draws = compare_draws(sampler, are_batches, coordinator)
+    if draws is Draws.SAME and holds_rank and is_worth_a_trial:
+        # Shards are equal if each sample is repeated once for each rank.
+        is_by_rank = _draws_by_rank(sampler, are_batches, rank_fields, coordinator.size)
+        return bool(coordinator.vote(_RankVote(is_by_rank)).draws_by_rank)
     # Shards overlap if they are drawn with replacement, but so do subsets that each rank has chosen by chance.
     return draws is Draws.DISJOINT or (draws is Draws.OVERLAPPING and (holds_rank or is_endless))
+
+
+def _draws_by_rank(sampler: Any, are_batches: bool, rank_fields: list[Any], size: int) -> bool:
+    """Whether a copy draws other samples if it is given a rank beyond the last."""
+    twin, states = spare(sampler), streams_of(sampler).get()
+    twins, originals = [twin, *samplers_in(twin)], [sampler, *samplers_in(sampler)]
+    for depth, name in rank_fields:
+        if twins[depth] is not originals[depth]:
+            object.__setattr__(twins[depth], name, getattr(twins[depth], name) + size)
+    most = _ITEMS_OF_ENDLESS if length_of(sampler) is None else _MOST_ITEMS
+    own, other = (next(trial_draws(each, states, most), _NO_PASS).keys for each in (sampler, twin))
+    return bool(other) and Counter(samples_in(own, are_batches)) != Counter(samples_in(other, are_batches))
 
 
 def compare_draws(sampler: Any, are_batches: bool, coordinator: Coordinator) -> Draws:

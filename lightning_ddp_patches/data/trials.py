@@ -59,7 +59,7 @@ def spare(sampler: Any) -> Any:
             return copy.deepcopy(value) if value.ndim == 1 else value
         if not (isinstance(value, _CONTAINERS) or _may_change(value)):
             return value
-        twin = copies[id(value)] = copy.copy(value)  # which raises for a generator
+        twin = copies[id(value)] = _shallow_copy(value)  # which raises for a generator
         if isinstance(value, (list, dict)) and twin:
             keys = list(twin) if isinstance(twin, dict) else range(list.__len__(twin))
             if keys and copied(twin[keys[0]]) is not twin[keys[0]]:  # so that a million indices take no time
@@ -71,6 +71,14 @@ def spare(sampler: Any) -> Any:
         return twin
 
     return copied(sampler)
+
+
+def _shallow_copy(original: Any) -> Any:
+    twin = copy.copy(original)
+    # After `self.__dict__ = state` in `__setstate__`, a change to the copy would change the original.
+    if twin is not original and hasattr(twin, "__dict__") and vars(twin) is vars(original):
+        object.__setattr__(twin, "__dict__", dict(vars(original)))
+    return twin
 
 
 def _may_change(value: Any) -> bool:
