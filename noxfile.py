@@ -19,6 +19,7 @@ from compat.stacks import EDGES, STACKS  # noqa: E402
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
 OLD_AND_NEW = ["1.6", "2.6"]
+LIBRARIES = ROOT / "libraries"
 RESULTS = ROOT / "out" / "matrix"
 
 
@@ -97,6 +98,23 @@ def tests(session, stack):
 def matrix(session, stack):
     os.environ["MATRIX_RESULTS"] = str(RESULTS / f"{stack}.json")
     pytest_in(session, stack, "compat", *(["-m", "edge"] if stack in EDGES else []))
+
+
+@nox.session(venv_backend="none")
+@on_stacks(OLD_AND_NEW)
+def libraries(session, stack):
+    """Other libraries' samplers, loaders and metrics. One environment has them all, and each Lightning lies over it."""
+    folder, pins = ROOT / ".nox" / "libraries", LIBRARIES / "requirements.txt"
+    python, overlay = str(folder / "bin" / "python"), str(folder / f"lightning-{stack}")
+    run = functools.partial(session.run, external=True, env={"PYTHONPATH": None})
+    install = ["uv", "pip", "install", "--quiet", "--python", python]
+    if not Path(python).exists():
+        run("uv", "venv", "--quiet", "--clear", "--python", interpreter("3.11"), str(folder))
+    run(*install, "--requirement", str(pins))
+    run(*install, "--no-deps", "--target", overlay, "--requirement", str(LIBRARIES / f"lightning-{stack}.txt"))
+    run(*install, "--reinstall-package", "lightning-ddp-patches", wheel(session))
+    environment = {"PYTHONPATH": overlay, "PYTHONDONTWRITEBYTECODE": None}
+    session.run(str(folder / "bin" / "pytest"), "libraries", *session.posargs, external=True, env=environment)
 
 
 @nox.session(venv_backend="none")
