@@ -8,6 +8,7 @@ import timm.data
 import torch
 import webdataset
 from harness.jobs import Stream, rank, size
+from harness.releases import LIGHTNING
 from lhotse.testing.dummies import dummy_cut
 from measures import (
     COUNT,
@@ -250,6 +251,16 @@ def catalyst_balance_class():
 @case(lone_anchors, wrong_batches)
 def catalyst_batch_balance_class():
     return DataLoader(SAMPLES, batch_sampler=catalyst.BatchBalanceClassSampler(LABELS, 2, 2))
+
+
+def catalyst_dynamic_balance_class():
+    """Each draw is shorter than the last."""
+    sampler = catalyst.DynamicBalanceClassSampler(UNEVEN_LABELS, exp_lambda=0.5, ignore_warning=True)
+    return DataLoader(SAMPLES, 4, sampler=sampler)
+
+
+if LIGHTNING >= (2, 0):  # 1.6 cuts its epochs short on one device too
+    case(lost_samples)(catalyst_dynamic_balance_class)
 
 
 @case(wrong_batches)
