@@ -277,6 +277,23 @@ def test_a_sampler_without_a_length():
     assert first != second
 
 
+def test_an_endless_sampler_that_is_its_own_iterator_is_started_once():
+    class Counting:
+        def __iter__(self):
+            self.count = 0
+            return self
+
+        def __next__(self):
+            self.count += 1
+            return self.count - 1
+
+    class Notes(job_of(lambda: DataLoader(range(2000), 100, sampler=Counting()), limit_train_batches=3)):
+        def loss(self, ids):
+            return super().loss(ids % 16)
+
+    assert orders(run(Notes)) == [list(range(600))]
+
+
 class Doubling(DataLoader):
     """Lightning cannot build it again, because it does not keep its argument."""
 

@@ -118,7 +118,7 @@ class Draw(List[Any]):
         draw_from_each_global()  # so that the next epoch starts from other states
         while True:
             with streams.swapped(shared):
-                items = items or iter(self._sampler)
+                items = items or (each for each in self._sampler)  # `islice` would call `__iter__` each time
                 chunk = list(itertools.islice(items, _ITEMS_AT_A_TIME))
             streams.set({name: state for name, state in shared.items() if "." in name})  # the sampler's own
             if not chunk:

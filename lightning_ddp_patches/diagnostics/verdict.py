@@ -126,7 +126,7 @@ class Verdict:
         if self._changes():
             return "found something that `on` would change"
         if cut_short_by or not self._checked():
-            return "has found no problem, but is not complete,"
+            return "has no finding, but is not complete"
         return "has only advice" if advice else "found nothing"
 
     def _by_severity(self) -> list[Finding]:

@@ -61,7 +61,7 @@ class SameOrder(Check):
         self.verdict.add(
             Finding(
                 self.code,
-                f"epoch {self.fit.coordinator.step.epoch} of loader {number} had the order of the epoch before it. "
+                f"epoch {self.fit.coordinator.step.epoch} had the order of the epoch before it in loader {number}. "
                 f"On this rank both began with samples {', '.join(order[:6])}.",
                 "Lightning did not call `set_epoch` on this loader's sampler.",
                 self.by_patch("set_epoch", by_hand="Call it in `on_train_epoch_start`."),
