@@ -124,7 +124,7 @@ def test_that_watch_sees_the_hooks_of_the_full_engine():
 def reasons_for_the_full_engine(program, **settings):
     def both():
         expected, (model, lines) = naive(program), logged(lambda: train(program))
-        reasons = [line.partition("gradients ")[2] for line in lines if "full engine" in line]
+        reasons = [line.partition("gradients ")[2] for line in lines if "full engine averages" in line]
         return mismatch(expected, weights(model)), reasons
 
     first, second = launch(both, **settings)

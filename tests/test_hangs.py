@@ -38,7 +38,8 @@ def report_of(job_class, folder, count=2, **settings):
             os._exit(0)
 
     def hang():
-        logging.getLogger("lightning_ddp_patches").addHandler(Leaves(logging.WARNING))
+        if rank() == 0:
+            logging.getLogger("lightning_ddp_patches").addHandler(Leaves(logging.WARNING))
         job_class().run()
 
     ranks = attempt(hang, count, timeout=30, **settings)

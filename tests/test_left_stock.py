@@ -34,7 +34,8 @@ def assert_left_stock(function, reason):
 
 def test_rank_zero_logs_the_active_patches_once():
     first, second = launch(lambda: logged(lambda: weights(fit(programs.Healthy, max_epochs=2)))[1])
-    assert len(first.value) == 1
+    assert len(first.value) == 2
+    assert "changed nothing" in first.value[1]
     assert "active: manual_backward, automatic_backward, rebuild_buckets, skipped_batch" in first.value[0]
     assert second.value == []
 

@@ -421,7 +421,9 @@ def test_ranks_with_data_of_their_own_size_keep_their_own_draws():
         samples = SAMPLES[: 16 - 8 * rank()]
         return DataLoader(samples, sampler=data.WeightedRandomSampler([1.0] * len(samples), 8, replacement=False))
 
-    first, second = (orders([each])[0] for each in run(job_of(make_loader)))
+    notes = run(job_of(make_loader), warns=True)
+    assert "[data-differs]" in notes[0]["said"][0]
+    first, second = (orders([each])[0] for each in notes)
     assert len(first) == len(second) == 4
     assert max(second) < 8
 

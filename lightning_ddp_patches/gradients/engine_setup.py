@@ -155,11 +155,11 @@ class EngineSetup(FitListener):
         fit.used_full_engine = True
         fit.log(f"the full engine averages the gradients from step {fit.trainer.global_step}: {evidence.value}")
         if is_static(fit.wrapper) and evidence is not Evidence.SETTING:
-            fit.changes.note("static_graph", f"gradients were averaged though {evidence.value}")
+            fit.changes.note("static_graph", f"gradients that stock fails on were averaged: {evidence.value}")
         elif evidence is Evidence.MANUAL_OPTIMIZATION and not fit.internals.averages_manual_backward:
             fit.changes.note("manual_backward", "the gradients of each manual_backward were averaged")
         elif evidence in _STOCK_FAILS:
-            fit.changes.note(_driving_patch(fit), f"gradients were averaged though {evidence.value}", evidence.name)
+            fit.changes.note(_driving_patch(fit), f"gradients that stock fails on were averaged: {evidence.value}", evidence.name)
 
     def _on_conflict(self, reason: str) -> None:
         self._stock_backwards.count(True)

@@ -23,7 +23,8 @@ from .waiting import Pulses, TimedOut, pauses
 
 _SHORTEST_PERIOD = 0.1
 _PERIOD_PER_RANK = 0.002  # which bounds the store's load, however many ranks there are
-_EAGER_PERIODS = 30  # after a question was given up, ranks post each move at once
+_IDLE_PERIODS = 3  # between two looks while nobody waits, since each takes the GIL
+_EAGER_PERIODS = 100  # after a question was given up, ranks post each move at once
 _LOCK, _SETTLER, _NEWS = "lock", "settler", "news"
 _ADVICE = (
     "Every rank must run the same synchronising backwards. To let one rank sit a backward out, give it "
@@ -193,14 +194,15 @@ class Board:
                 self._set(_NEWS, _News(self._rank, report.position))
 
     def _keep_posting(self) -> None:
-        last_news, eager_periods = None, 0
+        last_news, eager_periods, is_wanted = None, 0, False
         with contextlib.suppress(RuntimeError):
-            while not self._stopped.wait(self._period):
+            while not self._stopped.wait(self._period * (1 if is_wanted else _IDLE_PERIODS)):
                 news = self._read_news()
                 last_news, eager_periods = news, _EAGER_PERIODS if news != last_news else max(eager_periods - 1, 0)
                 is_awaited = news is not None and news.position.has_left
                 self._progress.on_move = self.post if eager_periods else None
-                if eager_periods or is_awaited or self._get(_SETTLER):
+                is_wanted = bool(eager_periods or is_awaited or self._get(_SETTLER))
+                if is_wanted:
                     self.post()
 
     def _read_news(self) -> _News | None:
