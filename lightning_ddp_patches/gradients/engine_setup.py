@@ -159,7 +159,9 @@ class EngineSetup(FitListener):
         elif evidence is Evidence.MANUAL_OPTIMIZATION and not fit.internals.averages_manual_backward:
             fit.changes.note("manual_backward", "the gradients of each manual_backward were averaged")
         elif evidence in _STOCK_FAILS:
-            fit.changes.note(_driving_patch(fit), f"gradients that stock fails on were averaged: {evidence.value}", evidence.name)
+            fit.changes.note(
+                _driving_patch(fit), f"gradients that stock fails on were averaged: {evidence.value}", evidence.name
+            )
 
     def _on_conflict(self, reason: str) -> None:
         self._stock_backwards.count(True)

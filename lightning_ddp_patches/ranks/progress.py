@@ -22,7 +22,7 @@ class Progress(Watcher):
         self.is_among_batches = self.is_before_step = self.is_in_step = False
         self._talked_before = StepId(-1)
         self.owes_buckets = False  # others wait in torch's reducer, from where they cannot say so
-        self.users_collectives = 0
+        self.users_collectives = 0  # on any group
         self.has_ended = self.has_left = False
         self.data_reach: Any = None
         # Both are set by the coordinator.
@@ -92,6 +92,7 @@ class Progress(Watcher):
     def before_collective(self, group: Any, name: str, args: tuple[Any, ...]) -> Callable[[Any], None] | None:
         if self.is_in_backward:
             return None
+        self.users_collectives += name not in _NOT_THE_USERS
         is_message = name in ("send", "recv", "recv_anysource")
         channel = self._message_channel(group, name, args) if is_message else self._group_channel(group)
         if channel is None and not is_message:
@@ -115,7 +116,6 @@ class Progress(Watcher):
     def _note_users_collective(self, name: str, args: tuple[Any, ...]) -> None:
         if self.before_users_collective:
             self.before_users_collective(name, args)
-        self.users_collectives += 1
         self._collectives_in_steps += self.is_in_step
         if self.is_before_step:
             self._talked_before = self.step

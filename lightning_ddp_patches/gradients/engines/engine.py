@@ -67,6 +67,7 @@ class Fault(enum.Enum):
     REENTRY = "gradients from a backward inside another were averaged"
     LEFT_LOCAL = "earlier local gradients were averaged, of parameters that this backward left out"
     UNANNOUNCED = "a backward that no forward had announced, or that has `inputs`, was averaged"
+    ORDER = "the ranks' graphs differed, and buckets were kept in order with backward's own collectives"
     MISFIT = "gradients that torch's reducer cannot take were averaged"
 
 

@@ -182,9 +182,7 @@ class TorchEngine(Engine):
             raise NeedsFullEngine(backward.evidence)
         self._is_first = self._has_committed = self._is_left_armed = self.coordinator.progress.owes_buckets = False
         self._forwards = 0
-        fault = (
-            self._fault_in(backward) if backward.unreached or backward.has_reentered or not backward.forwards else None
-        )
+        fault = self._fault_in(backward)
         holdings = holdings_of(backward, self._parts)
         self.local.clear()
         self._completion.seldom_used.reached.clear()
@@ -323,6 +321,7 @@ class TorchEngine(Engine):
             backward.evidence = _EVIDENCE[vote.evidence.bit_length() - 1]
         elif self._awaits_first_static_backward and not vote.graph.is_unanimous:
             backward.evidence = Evidence.NOT_STATIC
+        backward.is_reordered = self._outlook.keeps_order(backward) and not vote.graph.is_unanimous
         # Among other collectives, buckets keep one order only if the ranks run the same graph in the same way.
         return bool(vote.wants_to_hold) or not vote.graph.is_unanimous
 
@@ -331,7 +330,9 @@ class TorchEngine(Engine):
     def _fault_in(self, backward: TorchPass) -> Fault | None:
         if len(backward.unreached) == len(self._slots):
             return Fault.NO_GRADIENT
-        if not backward.is_static:
+        if backward.is_reordered:
+            return Fault.ORDER
+        if not backward.is_static and (backward.unreached or backward.has_reentered):
             is_repeated = len(set(backward.reached)) < len(backward.reached) or bool(backward.late)
             if backward.has_reentered and (self._reducer.finds_unused or is_repeated):
                 return Fault.REENTRY

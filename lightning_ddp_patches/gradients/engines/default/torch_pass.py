@@ -25,6 +25,7 @@ class TorchPass(Pass):
     is_armed = False
     is_walked = False  # before it ran
     has_reentered = False
+    is_reordered = False  # among other collectives, since the ranks' graphs differ
     evidence: Evidence | None = None  # on which all ranks have agreed in this backward's vote
     collectives_before = 0
     started_before: int | None = None  # `collectives_started`, if it is held

@@ -274,6 +274,8 @@ class FullEngine(Engine):
             return Fault.REENTRY
         if reached != original and not self._finds_unused:
             return Fault.UNUSED
+        if vote.had_collectives and not vote.order.is_unanimous:
+            return Fault.ORDER
         if mask_of(backward.due) & ~reached:
             return Fault.LEFT_LOCAL
         if backward.graph.inputs is not None:
