@@ -40,7 +40,7 @@ class ProgressBar(Patch):
 
     def _epoch_end(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         results = self.fit.trainer._results or {}
-        pending = [each for each in results.values() if _has_yet_to_be_reduced(each)]
+        pending = [each for each in results.values() if self._is_reduced_when_read(each)]
         self._read_early = [(each.meta.name, None if each.is_tensor else each.value) for each in pending]
         _ = self.fit.trainer.progress_bar_metrics
         return wrapped(*args, **kwargs)
@@ -55,9 +55,10 @@ class ProgressBar(Patch):
                 self.note_change(f"every rank reduced {portable(name)} before on_train_epoch_end, as the bar does")
         return result
 
-
-def _has_yet_to_be_reduced(entry: Any) -> bool:
-    return hasattr(entry, "meta") and entry.meta.on_epoch and entry._computed is None and not entry.has_reset
+    def _is_reduced_when_read(self, entry: Any) -> bool:
+        if not hasattr(entry, "meta") or not entry.meta.on_epoch or entry.has_reset:
+            return False
+        return bool(entry.meta.sync.should or self.fit.internals.log.forces_sync or not entry.is_tensor)
 
 
 def _reads_values(bar: Any, package: str) -> bool:
