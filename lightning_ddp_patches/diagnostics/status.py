@@ -45,6 +45,22 @@ def render(status: dict[str, Any]) -> str:
     return "\n".join(lines if status["lightning"] else [*lines, "Lightning is not installed"])
 
 
+def obstacles(status: dict[str, Any]) -> list[str]:
+    """Why a patch is unable to apply, one line each. One that is switched off or not needed is no obstacle."""
+    found = status["lightning"]
+    if all(each["error"] for each in found):
+        failures = [f"{each['package']} cannot be imported: {each['error']}" for each in found]
+        return failures or ["Lightning is not installed"]
+    from ..gate import UNABLE  # which needs torch
+
+    return [
+        f"{name} is unable to apply to {each['package']}: {patch['reason']}"
+        for each in found
+        for name, patch in each["patches"].items()
+        if patch["state"] == UNABLE
+    ]
+
+
 def _import_lightning() -> dict[str, str]:
     failures = {}
     for name in _startup.PACKAGES:

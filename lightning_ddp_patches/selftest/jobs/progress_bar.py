@@ -1,0 +1,50 @@
+"""Only rank 0 has a bar, which computes a logged torchmetrics metric before the module resets it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..job import Job, Notes, expect
+
+
+def total_metric() -> Any:
+    """Sums what it is given."""
+    import torchmetrics  # which early releases of Lightning do not bring
+
+    class Total(torchmetrics.Metric):  # type: ignore[misc, unused-ignore]
+        full_state_update = False
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.add_state("total", torch.tensor(0.0), "sum")
+
+        def update(self, values: Any) -> None:
+            self.total.add_(values.sum())
+
+        def compute(self) -> Any:
+            return self.total.clone()
+
+    return Total()
+
+
+class BarAndMetric(Job):
+    epochs = 2
+
+    def run(self) -> None:
+        self.total = total_metric()
+        self.make_trainer(enable_progress_bar=True).fit(self)
+
+    def training_step(self, ids: Any, index: int) -> Any:
+        self.total.update(ids)
+        self.log("total", self.total, on_step=False, on_epoch=True)
+        return super().training_step(ids, index)
+
+    def on_train_epoch_end(self) -> None:
+        self.total.reset()
+
+    def check(self, notes: Notes) -> None:
+        totals = [each["metrics"]["total"] for each in notes]
+        expect("the ranks' totals", totals, [sum(self.samples)] * self.layout.size)
+        super().check(notes)

@@ -1,0 +1,101 @@
+"""Runs one job on new ranks, and has another process check what they noted."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import tempfile
+import time
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .cluster import MEETING_TIME, Cluster, Layout, exchange
+from .job import Job, Notes, WrongResult
+from .processes import call_apart
+
+RIGHT, WRONG, FAILED = "right", "wrong", "failed"
+_PARTING_SECONDS = 2
+
+
+class Result(NamedTuple):
+    result: str
+    detail: str  # one line
+    log: str  # the traceback of each rank that failed
+    warnings: list[str]  # this package's
+    step_time_ratio: float | None = None
+
+
+def run_job(job: type[Job], package: str, cluster: Cluster, timeout: float, store: Any = None) -> Result:
+    """Under a launcher every process calls this, with the store in which they met."""
+    name, starts = f"{package}/{job.__name__}", cluster
+    if job.stays_on_one_host:
+        starts = Cluster(start_method=cluster.start_method)
+    ranks = range(starts.layout.size) if starts.rank is None else [starts.rank]
+    with tempfile.TemporaryDirectory() as folder:
+        calls = [partial(_run_rank, job, package, starts, rank, timeout) for rank in ranks]
+        outcomes = call_apart(calls, folder, timeout, cluster.start_method)
+    if cluster.rank is not None:
+        store.set_timeout(MEETING_TIME + timedelta(seconds=2 * timeout))
+        of_all = exchange(store, name, cluster.rank, cluster.layout.size, outcomes)
+        outcomes = of_all[0] if job.stays_on_one_host else [each for (each,) in of_all]
+    warnings = sorted({message for each in outcomes for message in each["warnings"]})
+    failed = [(rank, each) for rank, each in enumerate(outcomes) if "failure" in each]
+    if failed:
+        rank, first = min(failed, key=lambda pair: pair[1]["ended"])  # the others may only have lost this one
+        log = "\n".join(f"rank {rank}: {each['log']}" for rank, each in failed)
+        return Result(FAILED, f"rank {rank}: {first['failure']}", log, warnings)
+    notes = [each["value"] for each in outcomes]
+    with tempfile.TemporaryDirectory() as folder:
+        call = partial(_check, job, package, starts.layout, notes)
+        (check,) = call_apart([call], folder, timeout, cluster.start_method)
+    if "failure" in check:
+        return Result(FAILED, f"the reference: {check['failure']}", check["log"], warnings)
+    return Result(WRONG if check["value"] else RIGHT, check["value"], "", warnings, notes[0].get("step_time_ratio"))
+
+
+def _run_rank(job: type[Job], package: str, cluster: Cluster, rank: int, timeout: float) -> Any:
+    layout, patience = cluster.layout, timedelta(seconds=timeout / 2)  # so that the group's own error comes first
+    for variable in [each for each in os.environ if each.startswith("SLURM_") or each == "NODE_RANK"]:
+        del os.environ[variable]  # Lightning is to believe `announce_rank`
+    if layout.on_gpu:
+        _choose_gpu(cluster, rank)
+    if cluster.rank is None:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        store = dist.FileStore(os.path.abspath("store"), layout.size)
+    else:
+        shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), layout.size, False, patience)
+        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{package}/{job.__name__}", shared)
+    dist.init_process_group(layout.backend, store=store, rank=rank, world_size=layout.size, timeout=patience)
+    module = job.build(importlib.import_module(package), layout)
+    module.run()
+    # A peer may still be reading this rank's last message. One that waits for more learns of it when we leave.
+    store.add("finished", 1)
+    deadline = time.monotonic() + min(_PARTING_SECONDS, timeout / 10)
+    while store.add("finished", 0) < layout.size and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return {"steps": [], **module.notes}
+
+
+def _choose_gpu(cluster: Cluster, rank: int) -> None:
+    if cluster.only_gpu is not None:
+        visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), cluster.only_gpu
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    if cluster.rank is None and cluster.layout.per_node == 1:
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"  # NCCL takes two ranks on one GPU only if they seem to be two hosts
+    torch.cuda.set_device(rank % cluster.layout.per_node)
+    # The reference runs on the CPU, which does not round to TensorFloat-32.
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def _check(job: type[Job], package: str, layout: Layout, notes: Notes) -> str:
+    try:
+        job.build(importlib.import_module(package), layout).check(notes)
+    except WrongResult as error:
+        return str(error)
+    return ""
