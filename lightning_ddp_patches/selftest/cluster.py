@@ -46,7 +46,8 @@ def find_cluster(gpus: int) -> tuple[Cluster, Any]:
     store, rank, size = next(dist.rendezvous("env://", timeout=MEETING_TIME))
     store = dist.PrefixStore(f"selftest-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_ranks, have_gpus = zip(*exchange(store, "layout", rank, size, (local_rank, local_rank < gpus)))
+    store.set(f"place/{rank}", json.dumps([local_rank, local_rank < gpus]))
+    local_ranks, have_gpus = zip(*(json.loads(store.get(f"place/{each}")) for each in range(size)))
     per_node = max(local_ranks) + 1
     if list(local_ranks) == list(range(per_node)) * (size // per_node):
         return Cluster(_layout(size, per_node, all(have_gpus)), rank), store
@@ -59,7 +60,7 @@ def _layout(size: int, per_node: int, on_gpu: bool) -> Layout:
 
 
 def slurm_as_torchrun(variables: dict[str, str]) -> dict[str, str]:
-    """The variables that torchrun would set for this task of srun. None for any other process."""
+    """The variables that torchrun would set for this task of srun. Empty for any other process."""
     # A batch script has the job's number of tasks too, but runs only once.
     of_job = "1" if variables.get("ENVIRONMENT") == "BATCH" else variables.get("SLURM_NTASKS", "1")
     size = variables.get("SLURM_STEP_NUM_TASKS", of_job)
@@ -76,9 +77,3 @@ def slurm_as_torchrun(variables: dict[str, str]) -> dict[str, str]:
         # The port that Lightning takes.
         "MASTER_PORT": variables.get("MASTER_PORT", str(15000 + int(variables.get("SLURM_JOB_ID", "0")[-4:]))),
     }
-
-
-def exchange(store: Any, topic: str, rank: int, size: int, value: Any) -> list[Any]:
-    """Each rank's value."""
-    store.set(f"{topic}/{rank}", json.dumps(value))
-    return [json.loads(store.get(f"{topic}/{each}")) for each in range(size)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-import tempfile
 import time
 from typing import Any
 
@@ -19,6 +18,8 @@ from .jobs import CUDA_JOBS, JOBS
 from .processes import call_apart
 from .runner import RIGHT, run_job
 from .trainers import release
+
+_STEP_TIME = "step-time ratio {ratio:.2f}: {patched_ms:.1f} ms, and {stock_ms:.1f} ms on stock"
 
 
 def jobs_for(installation: Installation, on_gpu: bool) -> list[str]:
@@ -57,8 +58,8 @@ def selftest(status: dict[str, Any], only: list[str], timeout: float, as_json: b
         for name in [name for name in names if name in only or not only]:
             row = _row(name, package, cluster, timeout, store)
             rows.append(row)
-            ratio = f"step-time ratio to stock: {row['step_time_ratio']:.2f}" if row["step_time_ratio"] else ""
-            remark = row["detail"][:160] or ratio
+            remark = _STEP_TIME.format(**row["step_time"]) if row["step_time"] else ""
+            remark = row["detail"][:200] or remark
             show(f"  {name:20}{row['patch'] or '':17}{row['result']:8}{row['seconds']:7.1f}  {remark}")
     right = sum(row["result"] == RIGHT for row in rows)
     passed = right == len(rows)
@@ -78,8 +79,7 @@ def start_method(gpus: int) -> str:
         return "spawn"
     if not gpus:
         return "fork"
-    with tempfile.TemporaryDirectory() as folder:
-        (probe,) = call_apart([lambda: torch.ones(1, device="cuda").item()], folder, 60, "fork")
+    (probe,) = call_apart([lambda: torch.ones(1, device="cuda").item()], 60, "fork")
     return "spawn" if "failure" in probe else "fork"
 
 

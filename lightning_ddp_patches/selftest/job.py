@@ -48,8 +48,10 @@ class Job:
     Each rank calls `run`. A process with no group then calls `check`, on a new instance, with all that they noted.
     """
 
-    epochs, accumulate, tolerance = 1, 1, 1e-5
+    epochs, steps, accumulate = 1, 4, 1
     is_manual, shards, finds_unused = False, True, False
+    bucket_bytes = 16  # so that gradients leave while backward runs, as those of a large model do
+    tolerance = 1e-5
     stays_on_one_host = False  # it runs on two CPU ranks, whatever the cluster has
     trainer: Any
     log: Any
@@ -64,7 +66,7 @@ class Job:
     def __init__(self, lightning: Any, layout: Layout) -> None:
         super().__init__()
         self.lightning, self.layout = lightning, layout
-        self.samples = list(range(8 * layout.size))
+        self.samples = list(range(2 * self.steps * layout.size))
         self.notes: dict[str, Any] = defaultdict(list)
         torch.manual_seed(0)
         self.net = self.make_net()
@@ -100,7 +102,9 @@ class Job:
         self.notes["metrics"] = {key: float(value) for key, value in self.trainer.callback_metrics.items()}
 
     def make_trainer(self, strategy: Any = None, **options: Any) -> Any:
-        lightning, layout, ddp = self.lightning, self.layout, {"find_unused_parameters": self.finds_unused}
+        lightning, layout = self.lightning, self.layout
+        ddp = {"find_unused_parameters": self.finds_unused, "bucket_cap_mb": self.bucket_bytes / 2**20}
+        vars(torch.distributed)["_DEFAULT_FIRST_BUCKET_BYTES"] = self.bucket_bytes  # older torch ignores the cap there
         trainers.announce_rank(lightning, layout.per_node)
         arguments = trainers.plain(lightning, self.is_manual, self.shards)
         arguments.update(trainers.on_ranks(lightning, layout.per_node, layout.on_gpu, ddp, strategy))
@@ -123,9 +127,9 @@ class Job:
         for epoch in epochs_of(notes):
             for index, batches in enumerate(epoch):
                 self.replay_step([torch.tensor(ids) for ids in batches if ids], index, optimizer)
-        apart = max(distance(each["weights"], notes[0]["weights"]) for each in notes)
-        if apart > 0:
-            raise WrongResult(f"the ranks' weights differ by {apart:.1e}")
+        for each in notes:
+            if each["weights"] != notes[0]["weights"]:
+                raise WrongResult(f"the ranks' weights differ by {distance(each['weights'], notes[0]['weights']):.1e}")
         error = distance(notes[0]["weights"], self.weights())
         if not error <= self.tolerance:  # a NaN is wrong too
             raise WrongResult(f"the weights are {error:.1e} from those of one process")

@@ -7,6 +7,8 @@ import gc
 import json
 import multiprocessing
 import os
+import signal
+import tempfile
 import time
 import traceback
 import warnings
@@ -20,28 +22,31 @@ from ..patching.messages import PREFIX
 _TIME_TO_START = 30  # seconds for a spawned process to import torch, before its own time-out runs
 
 
-def call_apart(calls: Sequence[Callable[[], Any]], folder: str, timeout: float, start_method: str) -> list[Any]:
-    """Runs the calls side by side in `folder`. Each gives a dict with its "value", or a "failure" and a "log"."""
+def call_apart(calls: Sequence[Callable[[], Any]], timeout: float, start_method: str) -> list[Any]:
+    """Runs the calls side by side in a new folder. Each gives a dict with its "value", or a "failure" and a "log"."""
     context: Any = multiprocessing.get_context(start_method)
-    stems = [Path(folder, f"process{number}") for number in range(len(calls))]
-    processes = [context.Process(target=_main, args=(call, stem, timeout)) for call, stem in zip(calls, stems)]
     deadline = time.monotonic() + timeout + _TIME_TO_START
-    try:
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join(max(0, deadline - time.monotonic()))
-    finally:
-        for process in processes:
-            if process.pid:
-                process.kill()
-                process.join()
-    return [_outcome(stem, process.exitcode, timeout) for stem, process in zip(stems, processes)]
+    with tempfile.TemporaryDirectory() as folder:
+        stems = [Path(folder, f"process{number}") for number in range(len(calls))]
+        processes = [context.Process(target=_main, args=(call, stem, timeout)) for call, stem in zip(calls, stems)]
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+        finally:
+            for process in processes:
+                if process.pid:
+                    process.kill()
+                    process.join()
+        return [_outcome(stem, process.exitcode, timeout) for stem, process in zip(stems, processes)]
 
 
 def _main(call: Callable[[], Any], stem: Path, timeout: float) -> None:
     gc.freeze()  # or a collection would copy all the memory that it shares with its parent
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.chdir(stem.parent)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(stem.parent)  # nothing else would remove what torch puts there
     log = os.open(stem.with_suffix(".log"), os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import sys
-import tempfile
 import time
 from datetime import timedelta
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .cluster import MEETING_TIME, Cluster, Layout, exchange
+from .cluster import MEETING_TIME, Cluster, Layout
 from .job import Job, Notes, WrongResult
 from .processes import call_apart
 
@@ -27,22 +27,32 @@ class Result(NamedTuple):
     detail: str  # one line
     log: str  # the traceback of each rank that failed
     warnings: list[str]  # this package's
-    step_time_ratio: float | None = None
+    step_time: dict[str, float] | None = None
 
 
 def run_job(job: type[Job], package: str, cluster: Cluster, timeout: float, store: Any = None) -> Result:
     """Under a launcher every process calls this, with the store in which they met."""
-    name, starts = f"{package}/{job.__name__}", cluster
-    if job.stays_on_one_host:
-        starts = Cluster(start_method=cluster.start_method)
-    ranks = range(starts.layout.size) if starts.rank is None else [starts.rank]
-    with tempfile.TemporaryDirectory() as folder:
-        calls = [partial(_run_rank, job, package, starts, rank, timeout) for rank in ranks]
-        outcomes = call_apart(calls, folder, timeout, cluster.start_method)
-    if cluster.rank is not None:
-        store.set_timeout(MEETING_TIME + timedelta(seconds=2 * timeout))
-        of_all = exchange(store, name, cluster.rank, cluster.layout.size, outcomes)
-        outcomes = of_all[0] if job.stays_on_one_host else [each for (each,) in of_all]
+    runs_on = Cluster(start_method=cluster.start_method) if job.stays_on_one_host else cluster
+    outcomes = [] if job.stays_on_one_host and cluster.rank else _run_ranks(job, package, runs_on, timeout)
+    if cluster.rank is None:
+        return _judge(job, package, runs_on, timeout, outcomes)
+    store = dist.PrefixStore(f"{package}/{job.__name__}", store)
+    store.set_timeout(MEETING_TIME + timedelta(seconds=2 * timeout))
+    store.set(str(cluster.rank), json.dumps(outcomes))
+    if cluster.rank == 0:
+        if not job.stays_on_one_host:
+            outcomes = [json.loads(store.get(str(rank)))[0] for rank in range(cluster.layout.size)]
+        store.set("result", json.dumps(_judge(job, package, runs_on, timeout, outcomes)))
+    return Result(*json.loads(store.get("result")))
+
+
+def _run_ranks(job: type[Job], package: str, cluster: Cluster, timeout: float) -> list[Any]:
+    ranks = range(cluster.layout.size) if cluster.rank is None else [cluster.rank]
+    calls = [partial(_run_rank, job, package, cluster, rank, timeout) for rank in ranks]
+    return call_apart(calls, timeout, cluster.start_method)
+
+
+def _judge(job: type[Job], package: str, cluster: Cluster, timeout: float, outcomes: list[Any]) -> Result:
     warnings = sorted({message for each in outcomes for message in each["warnings"]})
     failed = [(rank, each) for rank, each in enumerate(outcomes) if "failure" in each]
     if failed:
@@ -50,12 +60,10 @@ def run_job(job: type[Job], package: str, cluster: Cluster, timeout: float, stor
         log = "\n".join(f"rank {rank}: {each['log']}" for rank, each in failed)
         return Result(FAILED, f"rank {rank}: {first['failure']}", log, warnings)
     notes = [each["value"] for each in outcomes]
-    with tempfile.TemporaryDirectory() as folder:
-        call = partial(_check, job, package, starts.layout, notes)
-        (check,) = call_apart([call], folder, timeout, cluster.start_method)
+    (check,) = call_apart([partial(_check, job, package, cluster.layout, notes)], timeout, cluster.start_method)
     if "failure" in check:
         return Result(FAILED, f"the reference: {check['failure']}", check["log"], warnings)
-    return Result(WRONG if check["value"] else RIGHT, check["value"], "", warnings, notes[0].get("step_time_ratio"))
+    return Result(WRONG if check["value"] else RIGHT, check["value"], "", warnings, notes[0].get("step_time"))
 
 
 def _run_rank(job: type[Job], package: str, cluster: Cluster, rank: int, timeout: float) -> Any:

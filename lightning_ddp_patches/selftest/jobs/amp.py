@@ -1,4 +1,4 @@
-"""A shared checkpoint in fp16. If one rank overflows, all must skip that step."""
+"""fp16 with a scaler, and a layer that is unfrozen later. If one rank overflows, all must skip that step."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import torch
 
 from ..job import Notes
 from ..trainers import release
-from .automatic_backward import SharedCheckpoint
+from .rebuild_buckets import Unfreezing
 
 
-class MixedPrecision(SharedCheckpoint):
-    epochs, tolerance = 3, 5e-3
+class MixedPrecision(Unfreezing):
+    steps, tolerance = 12, 5e-3
 
     def run(self) -> None:
         self.make_trainer(precision="16-mixed" if release(self.lightning) >= (2, 0) else 16).fit(self)
@@ -28,7 +28,8 @@ class MixedPrecision(SharedCheckpoint):
                 loss = self.loss(ids, index)
             self.scaler.scale(loss).backward()  # undivided, so that it overflows where a rank's does
         for parameter in self.net.parameters():
-            parameter.grad /= self.layout.size
+            if parameter.grad is not None:
+                parameter.grad /= self.layout.size
         self.scaler.step(optimizer)
         self.scaler.update()
         optimizer.zero_grad()

@@ -7,40 +7,39 @@ import time
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader
 
 from ... import _startup
 from ...installation import Installation
 from ..job import Job, Notes, WrongResult, distance
 
-_ROUNDS, _STEPS, _WARM_UP = 2, 40, 10
+_ROUNDS, _WARM_UP = 2, 10
 
 
 class Healthy(Job):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.samples = list(range(16 * _STEPS * self.layout.size))
-        self.starts: list[float] = []
+    steps, bucket_bytes = 40, 2**20
 
     def make_net(self) -> Any:
-        layers = [nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(4)]
-        return nn.Sequential(nn.Linear(3, 128), *layers, nn.Linear(128, 1))
+        # Deep and narrow, so that a step is bound by the host. That is where the package's cost shows most.
+        layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(60)]
+        return nn.Sequential(nn.Linear(3, 8), *layers, nn.Linear(8, 1))
 
     def loss(self, ids: Any, index: int) -> Any:
-        return super().loss(ids, index) / 100  # a wide network is stable only with small steps
-
-    def train_dataloader(self) -> Any:
-        return DataLoader(self.samples, batch_size=16, shuffle=True)
+        stem, *layers, head = self.net
+        hidden = stem(self.features(ids))
+        for layer in layers:
+            hidden = hidden + layer(hidden) / len(layers)
+        return (head(hidden) - 1).pow(2).mean() / 10
 
     def training_step(self, ids: Any, index: int) -> Any:
         loss = super().training_step(ids, index)  # which reads `ids`, and so waits for a GPU
-        self.starts.append(time.perf_counter())
+        self.notes["times"].append(time.perf_counter())
         return loss
 
     def fit_anew(self, step_times: list[float]) -> dict[str, Any]:
         job: Any = Healthy.build(self.lightning, self.layout)
         job.make_trainer().fit(job)
-        step_times += [end - start for start, end in zip(job.starts[_WARM_UP:], job.starts[_WARM_UP + 1 :])]
+        times = job.notes.pop("times")[_WARM_UP:]
+        step_times += [later - earlier for earlier, later in zip(times, times[1:])]
         return dict(job.notes)
 
     def run(self) -> None:
@@ -54,7 +53,8 @@ class Healthy(Job):
             installation = Installation(self.lightning)
             installation.apply()
         self.notes["from_stock"] = distance(self.notes["weights"], stock["weights"])
-        self.notes["step_time_ratio"] = statistics.median(patched_times) / statistics.median(stock_times)
+        patched_ms, stock_ms = (1000 * statistics.median(each) for each in (patched_times, stock_times))
+        self.notes["step_time"] = {"ratio": patched_ms / stock_ms, "patched_ms": patched_ms, "stock_ms": stock_ms}
 
     def check(self, notes: Notes) -> None:
         # Over more ranks, the order of a sum depends on the buckets.

@@ -16,7 +16,7 @@ class OwnBatches:
         self.set_epoch = shard.set_epoch
 
     def __iter__(self) -> Iterator[list[int]]:
-        return iter(self._batches)
+        yield from self._batches
 
     def __len__(self) -> int:
         return len(self._batches)
