@@ -27,6 +27,7 @@ JOBS = [
     "logged_values",
     "monitored_values",
     "stop_together",
+    "progress_bar",
     "rank_seeds",
     "keep_order",
     "exact_evaluation",

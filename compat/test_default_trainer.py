@@ -14,7 +14,7 @@ from scripts import default_trainer
 LAUNCHERS = ["running", "ddp_spawn", *["ddp"] * (LIGHTNING >= (1, 5)), *["ddp_fork"] * (LIGHTNING >= (1, 7))]
 
 
-def run(launcher, mode, folder):
+def run(launcher, mode, folder, **variables):
     def in_a_rank():
         os.chdir(folder)
         default_trainer.run(**running_ranks())
@@ -24,7 +24,12 @@ def run(launcher, mode, folder):
         said = "".join(message for rank in launch(in_a_rank, mode=mode) for message in rank.warnings)
     else:
         done = run_python(
-            default_trainer.__file__, launcher, cwd=folder, MASTER_PORT=free_port(), LIGHTNING_DDP_PATCHES=mode
+            default_trainer.__file__,
+            launcher,
+            cwd=folder,
+            MASTER_PORT=free_port(),
+            LIGHTNING_DDP_PATCHES=mode,
+            **variables,
         )
         assert done.returncode == 0, done.stderr[-4000:]
         assert "lightning_ddp_patches: active" in done.stdout + done.stderr
@@ -46,3 +51,10 @@ def test_under_every_launcher(results, tmp_path):
             launcher
         )
     results["default Trainer"] = "same bits"
+
+
+@pytest.mark.skipif(LIGHTNING != (2, 0, 7), reason="it runs on the last release that has the fault")
+def test_a_real_spawn_has_the_fault_that_the_job_of_spawn_memory_sets_up(tmp_path):
+    stock = run("running", "off", tmp_path / "off")
+    spawned = run("ddp_spawn", "on", tmp_path / "spawned", LIGHTNING_DDP_PATCHES_SKIP="spawn_memory")
+    assert mismatch(stock["fit-rank0"], spawned["fit-rank0"])

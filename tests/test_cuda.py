@@ -10,14 +10,19 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from harness.jobs import OFFERED, settings
 from harness.program import SEVERAL_BUCKETS, WIDTH, batch, block, build, checkpoint, mismatch
 from harness.ranks import attempt, launch
-from harness.releases import LIGHTNING, TORCH, quiet, running_ranks
+from harness.releases import TORCH, quiet, running_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp
 from lightning_ddp_patches.gradients.engines.full.streams import GradientStreams
+from lightning_ddp_patches.selftest.cluster import Cluster, Layout
+from lightning_ddp_patches.selftest.command import jobs_for
+from lightning_ddp_patches.selftest.jobs import CUDA_JOBS, JOBS
+from lightning_ddp_patches.selftest.runner import RIGHT, run_job
 
 # Asking torch would start CUDA, and then no rank could be forked.
 HAS_GPU = bool(torch.version.cuda and shutil.which("nvidia-smi"))
@@ -33,13 +38,13 @@ pytestmark = pytest.mark.skipif(not HAS_GPU and not os.environ.get("REHEARSE_ON_
 class Network(nn.Module):
     """Stock cannot train it: one layer is checkpointed twice, and another is unfrozen at step 2."""
 
-    def __init__(self, norm=nn.Identity):
+    def __init__(self):
         super().__init__()
-        self.stem, self.norm, self.shared, self.head = block().requires_grad_(False), norm(WIDTH), block(), block(1)
+        self.stem, self.shared, self.head = block().requires_grad_(False), block(), block(1)
 
     def forward(self, index):
         self.stem.requires_grad_(index >= 2)
-        hidden = self.norm(self.stem(batch(index).to(DEVICE)))
+        hidden = self.stem(batch(index).to(DEVICE))
         return self.head(checkpoint(self.shared, checkpoint(self.shared, hidden))).float().pow(2).mean()
 
 
@@ -103,12 +108,6 @@ def test_a_healthy_network_ends_on_stocks_bits_and_by_default_on_torchs_reducer(
 @pytest.mark.parametrize("as_views", [False, True])
 def test_nccl(as_views, enable):
     assert mismatches(lambda model: wrapped(model, gradient_as_bucket_view=as_views), enable) == [[], []]
-
-
-@needs_gpu
-@on_both_engines
-def test_sync_batch_norm(enable):
-    assert mismatches(wrapped, enable, lambda: Network(nn.SyncBatchNorm)) == [[], []]
 
 
 @needs_gpu
@@ -210,12 +209,12 @@ class Module(pl.LightningModule):
         return self.network(index)
 
 
-def fitted(**arguments):
+def fitted():
     ranks, module = running_ranks(), Module()
     if HAS_GPU:  # each rank is a node of its own
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(dist.get_rank()))
         ranks.update(accelerator="gpu", devices=1, num_nodes=2)
-    pl.Trainer(max_epochs=1, **quiet(), **ranks, **arguments).fit(module)
+    pl.Trainer(max_epochs=1, **quiet(), **ranks).fit(module)
     return module
 
 
@@ -230,21 +229,13 @@ def test_estimated_stepping_batches_and_a_fit(enable):
     assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [(STEPS, [])] * 2
 
 
-@needs_gpu
 @on_both_engines
-def test_fp16_with_a_scaler(enable):
-    def both():
-        model, scaler = build(Network).cuda(), torch.cuda.amp.GradScaler()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for index in range(STEPS):
-            optimizer.zero_grad()
-            with torch.autocast("cuda"):
-                loss = model(index)
-            scaler.scale(loss).backward()
-            average_by_hand(model)
-            scaler.step(optimizer)
-            scaler.update()
-        module = fitted(precision="16-mixed" if LIGHTNING >= (2, 0) else 16)
-        return mismatch(on_the_host(model), on_the_host(module.network))
-
-    assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [[], []]
+@pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=needs_gpu) for name in CUDA_JOBS)])
+def test_a_job_of_the_selftest(name, enable, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    two_nodes = Cluster(Layout(size=2, per_node=1, on_gpu=HAS_GPU, backend=ON_THE_DEVICE["backend"]))
+    with settings(enable=f"{name if name in OFFERED else ''},{enable}") as installation:
+        if name not in jobs_for(installation, HAS_GPU):
+            pytest.skip("this release does not need it")
+        result = run_job({**JOBS, **CUDA_JOBS}[name], pl.__name__, two_nodes, ON_THE_DEVICE["timeout"])
+    assert result.result == RIGHT, f"{result.detail}\n{result.log}"

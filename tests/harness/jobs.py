@@ -1,28 +1,41 @@
 """Whole jobs that note what they see, for every release, and their replay in plain torch."""
 
-import itertools
+import contextlib
+import os
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from .ranks import attempt, launch
+from lightning_ddp_patches import _startup
+from lightning_ddp_patches.catalogue import PATCHES
+from lightning_ddp_patches.selftest.job import epochs_of, orders  # noqa: F401
+from lightning_ddp_patches.selftest.jobs.progress_bar import total_metric  # noqa: F401
+from lightning_ddp_patches.selftest.jobs.uneven_inputs import Stream  # noqa: F401
+
+from .ranks import attempt, launch, switch
 from .releases import LIGHTNING, make_manual, quiet, rank_trainer
 
 SAMPLES = list(range(16))
 rank, size = dist.get_rank, dist.get_world_size
+OFFERED = [patch.name for patch in PATCHES if patch.is_opt_in]
 
 
-class Stream(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        return iter(self.samples)
+@contextlib.contextmanager
+def settings(**chosen):
+    """The package applied anew in this process, for the self-test's ranks to inherit. Gives the installation."""
+    try:
+        with mock.patch.dict(os.environ):
+            switch(**chosen)
+            yield _startup.installations[pl.__name__]
+    finally:
+        with mock.patch.dict(os.environ):
+            switch()
 
 
 def features(ids):
@@ -111,18 +124,6 @@ def failure(job_class, count=2, timeout=30, **settings):
     return "\n".join(each.error for each in attempt(lambda: _notes_of(job_class), count, timeout=timeout, **settings))
 
 
-def epochs_of(notes):
-    """For each epoch, the ranks' batches of each step. A rank that had none has None."""
-    numbers = sorted({epoch for each in notes for epoch, _ in each["steps"]})
-    by_rank = [[[ids for epoch, ids in each["steps"] if epoch == number] for each in notes] for number in numbers]
-    return [list(itertools.zip_longest(*epoch)) for epoch in by_rank]
-
-
-def orders(notes):
-    """For each epoch, its samples step by step."""
-    return [[sample for step in epoch for ids in step for sample in ids or ()] for epoch in epochs_of(notes)]
-
-
 def replay(job_class, notes):
     """The weights that one process gets from the same batches. A rank without one counts as zero."""
     job = job_class()
@@ -153,23 +154,3 @@ def apart(function):
 def assert_as_replay(job_class, notes):
     assert all(each["weights"] == notes[0]["weights"] for each in notes)
     assert notes[0]["weights"] == pytest.approx(apart(lambda: replay(job_class, notes)), abs=1e-5)
-
-
-def total_metric():
-    """Sums what it is given."""
-    import torchmetrics
-
-    class Total(torchmetrics.Metric):
-        full_state_update = False
-
-        def __init__(self):
-            super().__init__()
-            self.add_state("total", torch.tensor(0.0), "sum")
-
-        def update(self, values):
-            self.total += values.sum()
-
-        def compute(self):
-            return self.total
-
-    return Total()
