@@ -32,7 +32,7 @@ FAULTS = {
     "logged_values": {(1, 0): "class 0's mean: 5.5, and not 1.5"},
     "monitored_values": {(1, 0): r"the ranks' rates: \[0.025, 0.05\]"},
     "stop_together": {(1, 0): WAITS_IN_VAIN},
-    "progress_bar": {(1, 0): WAITS_IN_VAIN},
+    "progress_bar": {(1, 0): "the ranks' totals: "},
     "rank_seeds": {(1, 0): "the number of different draws: 4, and not 8"},
     "keep_order": {(1, 0): "the order: "},
     "exact_evaluation": {(1, 0): r"the validation mean: 1\.66"},
