@@ -16,7 +16,7 @@ _ROUNDS, _WARM_UP = 2, 10
 
 
 class Healthy(Job):
-    steps, bucket_bytes = 40, 2**20
+    steps, bucket_bytes = 30, 2**20
 
     def make_net(self) -> Any:
         # Deep and narrow, so that a step is bound by the host. That is where the package's cost shows most.
