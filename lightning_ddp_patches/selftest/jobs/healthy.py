@@ -6,7 +6,9 @@ import statistics
 import time
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ... import _startup
 from ...installation import Installation
@@ -29,6 +31,10 @@ class Healthy(Job):
         for layer in layers:
             hidden = hidden + layer(hidden) / len(layers)
         return (head(hidden) - 1).pow(2).mean() / 10
+
+    def train_dataloader(self) -> Any:
+        # Some releases shuffle from torch's own stream, which `rank_seeds` changes on purpose.
+        return DataLoader(self.samples, batch_size=2, shuffle=True, generator=torch.Generator().manual_seed(0))
 
     def training_step(self, ids: Any, index: int) -> Any:
         loss = super().training_step(ids, index)  # which reads `ids`, and so waits for a GPU
