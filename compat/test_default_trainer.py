@@ -1,6 +1,7 @@
 """A Trainer with its logger, checkpoints, progress bar, sanity check and workers ends on stock's bits."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from scripts import default_trainer
 
 # Before 1.5 `ddp` needs a GPU. "running" is torchrun's way: the ranks are there before the script starts.
 LAUNCHERS = ["running", "ddp_spawn", *["ddp"] * (LIGHTNING >= (1, 5)), *["ddp_fork"] * (LIGHTNING >= (1, 7))]
+# Spawned ranks' shared memory is the one thing that this job needs repaired.
+EXPECTED_LINES = r"lightning_ddp_patches: (active|first change by spawn_memory|version \S+ changed this fit)"
 
 
 def run(launcher, mode, folder, **variables):
@@ -33,7 +36,7 @@ def run(launcher, mode, folder, **variables):
         )
         assert done.returncode == 0, done.stderr[-4000:]
         assert "lightning_ddp_patches: active" in done.stdout + done.stderr
-        said = done.stderr.replace("lightning_ddp_patches: active", "")
+        said = re.sub(EXPECTED_LINES, "", done.stderr)
     assert "lightning_ddp_patches: " not in said
     assert list(folder.glob("**/checkpoints/*.ckpt"))
     return {path.stem: torch.load(path) for path in folder.glob("*.pt")}
