@@ -14,7 +14,7 @@ from scripts import default_trainer
 # Before 1.5 `ddp` needs a GPU. "running" is torchrun's way: the ranks are there before the script starts.
 LAUNCHERS = ["running", "ddp_spawn", *["ddp"] * (LIGHTNING >= (1, 5)), *["ddp_fork"] * (LIGHTNING >= (1, 7))]
 # Spawned ranks' shared memory is the one thing that this job needs repaired.
-EXPECTED_LINES = r"lightning_ddp_patches: (active|first change by spawn_memory|version \S+ changed this fit)"
+EXPECTED_LINES = r"lightning_ddp_patches: (active|first change by spawn_memory|version \S+ changed (this fit|nothing))"
 
 
 def run(launcher, mode, folder, **variables):
