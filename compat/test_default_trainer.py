@@ -17,7 +17,7 @@ LAUNCHERS = ["running", "ddp_spawn", *["ddp"] * (LIGHTNING >= (1, 5)), *["ddp_fo
 EXPECTED_LINES = r"lightning_ddp_patches: (active|first change by spawn_memory|version \S+ changed (this fit|nothing))"
 
 
-def run(launcher, mode, folder, **variables):
+def run(launcher, mode, folder, skip=""):
     def in_a_rank():
         os.chdir(folder)
         default_trainer.run(**running_ranks())
@@ -32,12 +32,12 @@ def run(launcher, mode, folder, **variables):
             cwd=folder,
             MASTER_PORT=free_port(),
             LIGHTNING_DDP_PATCHES=mode,
-            **variables,
+            LIGHTNING_DDP_PATCHES_SKIP=skip,
         )
         assert done.returncode == 0, done.stderr[-4000:]
         assert "lightning_ddp_patches: active" in done.stdout + done.stderr
         said = re.sub(EXPECTED_LINES, "", done.stderr)
-    assert "lightning_ddp_patches: " not in said
+    assert "the ranks share their parameter memory" in said if skip else "lightning_ddp_patches: " not in said
     assert list(folder.glob("**/checkpoints/*.ckpt"))
     return {path.stem: torch.load(path) for path in folder.glob("*.pt")}
 
@@ -59,5 +59,5 @@ def test_under_every_launcher(results, tmp_path):
 @pytest.mark.skipif(LIGHTNING != (2, 0, 7), reason="it runs on the last release that has the fault")
 def test_a_real_spawn_has_the_fault_that_the_job_of_spawn_memory_sets_up(tmp_path):
     stock = run("running", "off", tmp_path / "off")
-    spawned = run("ddp_spawn", "on", tmp_path / "spawned", LIGHTNING_DDP_PATCHES_SKIP="spawn_memory")
+    spawned = run("ddp_spawn", "on", tmp_path / "spawned", skip="spawn_memory")
     assert mismatch(stock["fit-rank0"], spawned["fit-rank0"])
