@@ -46,8 +46,8 @@ def _placed(strategy: Any, model: Any) -> Any:
     if hasattr(strategy, "mp_queue") and not torch.distributed.is_initialized():
         return model
     root = strategy.root_device
-    if model.device != root and getattr(model, "trainer", None) is not None:
-        changes_of(model.trainer).note(
+    if model.device != root and getattr(model, "trainer", None) is not None:  # which may be a weak proxy
+        changes_of(model.trainer.fit.__self__).note(
             "model_to_device", f"a loader's length was reduced on {root}, not {model.device}"
         )
     if model.device != root and not any(name in family for name in _PLACES_THE_MODEL):

@@ -6,7 +6,7 @@ read the values where the bar does. Lightning's issues 19604 and 20223.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..fit.fit import Fit, is_a, is_lightnings
 from ..fit.listener import override
@@ -15,6 +15,11 @@ from ..patching.versions import Releases
 from ..ranks.tallies import portable
 
 _HOOK = "on_train_epoch_end"
+
+
+class _BarVote(NamedTuple):
+    is_drawn: int
+    lacks_bar: int
 
 
 class ProgressBar(Patch):
@@ -32,8 +37,10 @@ class ProgressBar(Patch):
         if not fit.can_talk:
             return
         bar = fit.trainer.progress_bar_callback
-        states = fit.coordinator.gather((bar is not None, bar is not None and _reads_values(bar, fit.package)))
-        if all(each.value[0] for each in states) and len(states) > 1 and not _reads_values(bar, fit.package):
+        # Lightning 1.5 has yet to switch the other ranks' bars off.
+        is_drawn = bar is not None and fit.trainer.is_global_zero and _reads_values(bar, fit.package)
+        vote = fit.coordinator.vote(_BarVote(is_drawn=is_drawn, lacks_bar=bar is None))
+        if vote.is_drawn and not (vote.lacks_bar or is_drawn):
             fit.wrap_callback(bar, _HOOK, self._epoch_end)
             if not is_lightnings(getattr(fit.module, _HOOK), fit.package):
                 fit.wraps.wrap(fit.module, _HOOK, self._modules_hook)
