@@ -10,8 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness.jobs import rank
+from harness.life_cycle import free_port
 from harness.ranks import attempt, launch
 
+from lightning_ddp_patches.ranks import board
 from lightning_ddp_patches.ranks.collectives import Alike
 from lightning_ddp_patches.ranks.coordinator import Coordinator
 from lightning_ddp_patches.ranks.positions import Topic
@@ -123,3 +125,18 @@ def test_when_nccl_has_a_time_out(release, variables, times_out, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert pytorch.nccl_times_out() == times_out
+
+
+def test_many_questions_over_tcp_while_the_boards_thread_reads_too(monkeypatch):
+    monkeypatch.setattr(board, "_SHORTEST_PERIOD", 0.0002)
+    monkeypatch.setattr(board, "_PERIOD_PER_RANK", 0)
+    address = f"tcp://127.0.0.1:{free_port()}"
+
+    def run():
+        number = rank()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", init_method=address, rank=number, world_size=2)
+        coordinator = connected()
+        return all(coordinator.ask(Topic.REPORT).all_came for _ in range(20))
+
+    assert [each.value for each in launch(run, timeout=30)] == [True, True]

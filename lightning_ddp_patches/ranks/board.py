@@ -50,10 +50,25 @@ class _Settler(NamedTuple):
     heartbeat: float
 
 
+class _LockedStore:
+    """Before torch 1.11 two threads that use one client mix their messages up."""
+
+    def __init__(self, store: Any) -> None:
+        self._store, self._lock = store, threading.RLock()
+
+    def __getattr__(self, name: str) -> Any:
+        def locked(*args: Any) -> Any:
+            with self._lock:
+                return getattr(self._store, name)(*args)
+
+        return locked
+
+
 class Board:
     def __init__(self, store: Any, group: Any, device: Any, progress: Progress) -> None:
         """All ranks have to meet between this and `start`."""
-        self._store, self._progress = store, progress
+        self._store: Any = _LockedStore(store)
+        self._progress = progress
         self._rank: int = group.rank()
         self._size: int = group.size()
         timeout = enforced_timeout(group, device)

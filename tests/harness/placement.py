@@ -2,11 +2,13 @@
 
 import contextlib
 
-import torch
+import pytorch_lightning as pl
+
+from lightning_ddp_patches.selftest.jobs.model_to_device import strategy_on_meta
 
 from .program import build, module_for
 from .programs import Healthy
-from .releases import LIGHTNING, rank_trainer, strategy_class
+from .releases import LIGHTNING, rank_trainer
 
 
 class Measured(Exception):
@@ -15,11 +17,6 @@ class Measured(Exception):
 
 def measure_loader(name="Plain", hook="setup"):
     """(the number of batches, the device of the model's parameters) as a user's hook gets them."""
-
-    def reduce(self, tensor, *_, **__):
-        if tensor.device.type != "meta":
-            raise RuntimeError("Tensors must be CUDA and dense")
-        return torch.tensor(2 * Healthy.steps)
 
     def measure(self, stage=None):
         if hook == "configure_optimizers":
@@ -31,12 +28,9 @@ def measure_loader(name="Plain", hook="setup"):
         raise Measured
 
     found = []
-    changes = {"root_device": torch.device("meta"), "reduce": reduce, "teardown": lambda self: None}
-    changes["reconciliate_processes"] = lambda self, trace: None
-    changes["configure_ddp"] = lambda self: None  # gloo cannot broadcast on `meta`
     module = module_for(build(Healthy))
     setattr(type(module), hook, measure)
-    trainer = rank_trainer(strategy=type(name, (strategy_class(),), changes))
+    trainer = rank_trainer(strategy=strategy_on_meta(pl, 2 * Healthy.steps, name))
     if LIGHTNING >= (1, 6):
         trainer.accelerator.setup_environment = lambda device: None  # it insists on the CPU
     with contextlib.suppress(Measured):
