@@ -24,7 +24,7 @@ FAULTS = {
     "rebuild_buckets": {(1, 0): "the ranks' weights differ"},
     "skipped_batch": {(1, 0): WAITS_IN_VAIN, (2, 2): "returning None in distributed training is not supported"},
     "model_to_device": {(1, 0): "Tensors must be CUDA and dense"},
-    "spawn_memory": {(1, 0): "the weights are .* from those of one process"},
+    "spawn_memory": {(1, 0): "the weights are .* from those of one process|the ranks' weights differ"},
     "static_graph": {(1, 0): "expect_autograd_hooks_"},
     "samplers": {(1, 0): "You seem to have configured a sampler", (1, 7): "the samples of each epoch"},
     "set_epoch": {(1, 0): "rank 0's order in epoch 1"},

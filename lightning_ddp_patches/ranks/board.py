@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..patching.messages import PREFIX, ranks_in_words, warn
 from ..releases.pytorch import SHORTEST_SAFE_VALUE, enforced_timeout, raise_if_disconnected
+from .mailbox import Folder
 from .masks import members_of
 from .positions import Answer, Position, Question, Report, settle
 from .progress import Progress
@@ -50,24 +51,10 @@ class _Settler(NamedTuple):
     heartbeat: float
 
 
-class _LockedStore:
-    """Before torch 1.11 two threads that use one client mix their messages up."""
-
-    def __init__(self, store: Any) -> None:
-        self._store, self._lock = store, threading.RLock()
-
-    def __getattr__(self, name: str) -> Any:
-        def locked(*args: Any) -> Any:
-            with self._lock:
-                return getattr(self._store, name)(*args)
-
-        return locked
-
-
 class Board:
-    def __init__(self, store: Any, group: Any, device: Any, progress: Progress) -> None:
+    def __init__(self, store: Folder, group: Any, device: Any, progress: Progress) -> None:
         """All ranks have to meet between this and `start`."""
-        self._store: Any = _LockedStore(store)
+        self._store: Any = store
         self._progress = progress
         self._rank: int = group.rank()
         self._size: int = group.size()

@@ -20,6 +20,7 @@ from ..releases.pytorch import collectives_issued, counter_of, store_for_threads
 from .appointments import Appointments
 from .board import Board
 from .collectives import Alike, Collectives, Held
+from .mailbox import Folder
 from .masks import lowest_of
 from .positions import TOPICS_BEFORE_BACKWARD, Answer, Question, StepId, Topic
 from .progress import Progress
@@ -78,8 +79,7 @@ class Coordinator:
         try:
             store = store_for_threads(group)
             if store is not None:
-                store = dist.PrefixStore(f"lightning_ddp_patches/{token}", store)
-                self._board = Board(store, group, device, self.progress)
+                self._board = Board(Folder(store, token), group, device, self.progress)
         except (RuntimeError, OSError) as error:
             failure = f"the job's store cannot be used ({error})"
         failure = self.first_objection(failure)

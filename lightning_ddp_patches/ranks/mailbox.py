@@ -4,16 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import threading
 from typing import Any
 
 import torch.distributed as dist
 
 from ..releases.pytorch import SHORTEST_SAFE_VALUE
 
+_store_in_use = threading.RLock()  # before torch 1.11, two threads that use one client mix their messages up
+
+
+class Folder:
+    """A part of the store, with the store's methods, for any thread."""
+
+    def __init__(self, store: Any, name: str) -> None:
+        self._store = dist.PrefixStore(f"lightning_ddp_patches/{name}", store)
+
+    def __getattr__(self, method: str) -> Any:
+        def locked(*args: Any) -> Any:
+            with _store_in_use:
+                return getattr(self._store, method)(*args)
+
+        return locked
+
 
 class Mailbox:
     def __init__(self, store: Any, name: str) -> None:
-        self._store = dist.PrefixStore(f"lightning_ddp_patches/{name}", store)
+        self._store = Folder(store, name)
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
 

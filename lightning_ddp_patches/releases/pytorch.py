@@ -113,6 +113,8 @@ GROUP_METHODS = {
 SHORTEST_SAFE_VALUE = 513
 STORE_HAS_LOCK = torch_in(Releases("1.11"))
 _UNUSED_TAG = 0x7FDD9A7C
+# One lasts as long as its group, as torch's own does. Closing it earlier would wait for every forked loader worker.
+_own_clients: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
 
 
@@ -205,10 +207,13 @@ def store_for_threads(group: Any) -> Any:
     address = urlparse(dist.distributed_c10d._default_pg_init_method or "")
     if STORE_HAS_LOCK or address.scheme not in ("env", "tcp"):
         return store
-    shared = _registry("pg_map")[dist.distributed_c10d._get_default_group()][1]
-    host = getattr(shared, "host", None) or address.hostname or os.environ.get("MASTER_ADDR")
-    port = getattr(shared, "port", None) or address.port or int(os.environ.get("MASTER_PORT", 0))
-    return dist.TCPStore(host, port, dist.get_world_size(), False, dist.constants.default_pg_timeout)
+    world = dist.distributed_c10d._get_default_group()
+    if world not in _own_clients:
+        shared = _registry("pg_map")[world][1]
+        host = getattr(shared, "host", None) or address.hostname or os.environ.get("MASTER_ADDR")
+        port = getattr(shared, "port", None) or address.port or int(os.environ.get("MASTER_PORT", 0))
+        _own_clients[world] = dist.TCPStore(host, port, world.size(), False, dist.constants.default_pg_timeout)
+    return _own_clients[world]
 
 
 # DistributedDataParallel.
