@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import time
+import warnings
 
 import pytest
 import torch
@@ -106,15 +107,23 @@ def test_a_healthy_job_keeps_torchs_reducer_and_bits_with_nothing_of_ours_inside
 
 @pytest.mark.parametrize("name", ["searching", "searching, with an unused layer"])
 def test_torch_says_that_its_search_found_nothing_only_where_it_does_on_stock(name):
-    def warnings():
+    def printed():
         train(HEALTHY[name])
         with open(f"{dist.get_rank()}.log") as log:  # outside a backward, torch only prints them
             return log.read()
 
     for mode in ("off", "on"):
-        rank = launch(warnings, mode=mode)[0]
+        rank = launch(printed, mode=mode)[0]
         has_warned = "did not find any unused" in " ".join([rank.value, *rank.warnings])
         assert has_warned == (name == "searching" and TORCH >= (1, 8))
+
+
+def test_torchs_remark_on_its_search_does_not_fail_a_job_whose_warnings_are_errors():
+    def run():
+        warnings.filterwarnings("error", ".*unused parameters")
+        return weights(train(HEALTHY["searching"]))
+
+    assert_as_on_stock(run)
 
 
 def test_that_watch_sees_the_hooks_of_the_full_engine():

@@ -7,6 +7,7 @@ with no gradient, which we call marking, changes nothing but makes the reducer g
 from __future__ import annotations
 
 import contextlib
+import warnings
 from typing import Any, Collection, Iterator, Sequence
 
 import torch
@@ -26,6 +27,7 @@ from ..graph import Marker
 from ..tracing import phase
 
 _IN_MID_REDUCTION = ("finished reduction", "unmarked_param_indices")  # the second if it lacks only its last callback
+_SEARCH_FOUND_NOTHING = "find_unused_parameters=True was specified"
 _MOST_USES = 1000  # of one parameter in a static graph's backward
 
 
@@ -52,6 +54,9 @@ class TorchReducer:
             for method in (dist.Reducer.prepare_for_backward, dist.Reducer._rebuild_buckets)
         )
         self.finds_unused = ddp.find_unused_parameters
+        if self.finds_unused:
+            # Stock only prints this. When we arm inside a backward it becomes a warning, which a filter might raise.
+            warnings.filterwarnings("default", _SEARCH_FOUND_NOTHING, module="lightning_ddp_patches")
         tables = set(map(id, sparse_tables(ddp.module)))
         self.sparse_slots = {slot for slot, each in enumerate(parameters) if id(each) in tables}
         self._kinds = [(each.dtype, each.device) for each in parameters]
