@@ -1,4 +1,4 @@
-"""python3 dev.py tests | demo | matrix | libraries | cuda | benchmark | lint
+"""python3 dev.py tests | slow_tests | demo | matrix | libraries | cuda | benchmark | lint
 
 Runs one of noxfile.py's sessions. Needs only Python 3 and pip: nox and uv go into .tools/.
 `cuda` downloads nothing. It tests this checkout on the torch and Lightning that this Python already has, and its

@@ -19,6 +19,7 @@ from compat.stacks import EDGES, STACKS  # noqa: E402
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
 OLD_AND_NEW = ["1.6", "2.6"]
+SIDE_BY_SIDE = ["--numprocesses=3", "--dist=worksteal"]  # more than two cores, since many tests wait for a late rank
 LIBRARIES = ROOT / "libraries"
 RESULTS = ROOT / "out" / "matrix"
 
@@ -90,7 +91,21 @@ def on_stacks(names):
 @nox.session(venv_backend="none")
 @on_stacks(OLD_AND_NEW)
 def tests(session, stack):
-    pytest_in(session, stack, "--numprocesses=3", "--dist=worksteal")  # many tests wait for a slow rank
+    pytest_in(session, stack, *SIDE_BY_SIDE, "-m", "not slow")
+
+
+@nox.session(venv_backend="none")
+@on_stacks(OLD_AND_NEW)
+def slow_tests(session, stack):
+    pytest_in(session, stack, *SIDE_BY_SIDE, "-m", "slow")
+
+
+@nox.session(venv_backend="none")
+def other_stacks(session):
+    """Download the stacks that only the matrix needs. CI does so while the tests run."""
+    for name in STACKS:
+        if name not in OLD_AND_NEW:
+            in_stack(session, name, "-c", "pass")
 
 
 @nox.session(venv_backend="none")

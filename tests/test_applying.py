@@ -91,6 +91,7 @@ def test_a_process_without_lightning_is_silent_and_imports_nothing_heavy(tmp_pat
         "import pytorch_lightning, lightning_ddp_patches, importlib; importlib.reload(lightning_ddp_patches)",
     ],
 )
+@pytest.mark.slow
 def test_by_import_alone_in_either_order_and_twice(imports, tmp_path):
     run = SEAMS.runs[0]
     code = (
@@ -102,6 +103,7 @@ def test_by_import_alone_in_either_order_and_twice(imports, tmp_path):
     assert done.stdout.split() == ["applied", "function", "False"], done.stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_mode_fails_the_import_of_lightning(tmp_path):
     done = run_python("-c", "import pytorch_lightning", cwd=tmp_path, LIGHTNING_DDP_PATCHES="of")
     assert "'of' is not a mode. The valid values are: on, off, audit, strict" in done.stderr
@@ -229,6 +231,7 @@ def test_both_packages_in_one_process():
     assert_right(programs.CheckpointedGan, how)
 
 
+@pytest.mark.slow
 def test_the_status_command(tmp_path):
     done = run_python(
         "-m", "lightning_ddp_patches", "status", "--json", cwd=tmp_path, LIGHTNING_DDP_PATCHES_SKIP="skipped_batch"

@@ -117,6 +117,7 @@ def test_a_killed_rank_ends_the_job():
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.slow
 def test_a_failing_script_exits(where, tmp_path):
     done = run_python(Path(__file__).parent / "scripts" / "dying_rank.py", where, cwd=tmp_path, timeout=60)
     assert done.returncode == 1

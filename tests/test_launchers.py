@@ -5,6 +5,7 @@ from harness.life_cycle import differences, free_port, run_script
 from harness.ranks import run_python
 from harness.releases import LIGHTNING, TORCH
 
+pytestmark = pytest.mark.slow
 SPAWN = "ddp_spawn" if LIGHTNING >= (1, 5) else "ddp_cpu"
 
 # A fresh process takes many seconds to import it, and compat/ runs each of its launchers.

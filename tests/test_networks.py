@@ -15,6 +15,7 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--mount"]
 
 
 @pytest.mark.parametrize("network", ["firewall", "ipv6"])
+@pytest.mark.slow
 def test_two_hosts(network, tmp_path):
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.call([*ISOLATED, "true"]):
         pytest.skip("this machine lets us make no network namespace")

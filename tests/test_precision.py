@@ -111,6 +111,7 @@ def test_gradients_that_are_assigned_after_a_skipped_step(skipper, first_by):
 
 @needs_compile
 @pytest.mark.parametrize("program", [programs.Unfreezing, programs.LocalThenSynchronising])
+@pytest.mark.slow
 def test_a_compiled_module(program):
     program = type("Compiled", (program,), {"ddp": (*program.ddp, USUAL_BUCKETS)})
 

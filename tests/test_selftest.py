@@ -23,6 +23,7 @@ from lightning_ddp_patches.selftest.job import Job, WrongResult
 from lightning_ddp_patches.selftest.jobs import JOBS
 from lightning_ddp_patches.selftest.runner import run_job
 
+pytestmark = pytest.mark.slow
 COMMAND = ["-m", "lightning_ddp_patches"]
 ISOLATED = ["unshare", "--map-root-user", "--net", "--mount"]
 # A fresh process takes many seconds to import the newest stack.
