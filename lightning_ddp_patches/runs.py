@@ -104,7 +104,7 @@ class Runs:
                 return wrapped(*args, **kwargs)
             fit.left_stock = "it runs on one device"
         fit.left_stock = fit.left_stock or fit.why_foreign()
-        with self._watched(trainer) as watchdog, fit, verdict, ChangeLog(fit) as change_log:
+        with self._watched(trainer) as watchdog, fit, verdict, ChangeLog(fit, verdict) as change_log:
             if watchdog and world_size_of(trainer) > 1:
                 watchdog.connect()
                 watchdog.verdict = verdict

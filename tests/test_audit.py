@@ -72,7 +72,8 @@ def test_an_audit_on_one_device_or_of_a_crash_does_not_pass_for_clean():
 
     assert "Could not check: anything, because it runs on one device" in observe(Alone, count=1).printed
     printed = observe(Crashes).printed
-    assert "audit has no finding, but is not complete in 2 optimizer steps" in printed
+    assert "audit is not complete, and has no finding in 2 optimizer steps" in printed
+    assert "It is not known whether LIGHTNING_DDP_PATCHES=on would change or repair this job" in printed
     assert "cut short: it raised ZeroDivisionError" in printed
 
 

@@ -18,7 +18,7 @@ from test_audit import Sound
 from test_generated import generate
 from test_monitored_values import Monitored
 from test_samplers import Custom
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from lightning_ddp_patches import __version__
 from lightning_ddp_patches.fit.changes import Changes
@@ -45,9 +45,9 @@ def test_a_monitored_value_is_named_with_its_range_and_count():
 
     outcome = observe(Stepwise, "on")
     what = "value ranged from 2 to 5 over the ranks; Noting followed 3.5"
-    assert outcome.run["changes"] == [{"patch": "monitored_values", "what": f"{what} (2 times)"}]
+    assert outcome.run["changes"] == [{"patch": "monitored_values", "what": f"{what} (the first of 2 times)"}]
     assert outcome.logged.count(f"first change by monitored_values: {what}") == 1
-    assert outcome.logged.endswith(f"changed this fit:\n  monitored_values: {what} (2 times)\n")
+    assert outcome.logged.endswith(f"changed this fit:\n  monitored_values: {what} (the first of 2 times)\n")
 
 
 class UnusedOnRankOne(Job):
@@ -63,7 +63,7 @@ class UnusedOnRankOne(Job):
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 1), reason="it always looks for unused parameters")
-@pytest.mark.parametrize(("fails_in", "times"), [(None, " (2 times)"), (5, "")])
+@pytest.mark.parametrize(("fails_in", "times"), [(None, " (the first of 2 times)"), (5, "")])
 def test_another_ranks_change_reaches_rank_zero_also_before_an_exception(fails_in, times):
     outcome = observe(type("Variant", (UnusedOnRankOne,), {"fails_in": fails_in}), "on")
     what = "on rank 1 in step 1 of epoch 0, some parameters got no gradient, and counted as zero"
@@ -162,6 +162,40 @@ def test_the_audit_foresees_a_sampler_that_stock_scrambles_or_refuses():
     assert observe(Ordered).run["would_change"] == [
         {"patch": "samplers", "what": "Custom would keep its order and its batches"}
     ]
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="it does not build a batch sampler again in training")
+def test_the_audit_foresees_a_loader_that_stock_cannot_build_again():
+    class ByLength(BatchSampler):
+        def __init__(self, sampler, batch_size, drop_last=False):
+            super().__init__(sampler, batch_size, drop_last)
+            if not hasattr(sampler, "data_source"):
+                raise RuntimeError("it has no data_source")
+
+    class Grouped(Job):
+        def train_dataloader(self):
+            return DataLoader(SAMPLES, batch_sampler=ByLength(SequentialSampler(SAMPLES), 2))
+
+    outcome = observe(Grouped)
+    assert "data_source" in outcome.raised
+    assert [each["patch"] for each in outcome.run["would_change"]] == ["samplers"]
+    assert "samplers" not in outcome.run["not_checked"]["would-change"]
+    (change,) = observe(Grouped, "on").run["changes"]
+    assert change["what"].startswith("in training, ByLength was dealt in whole batches")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 1), reason="it always looks for unused parameters")
+def test_the_audit_names_the_patch_for_an_error_of_stocks():
+    class Unused(UnusedOnRankOne):
+        def training_step(self, ids, index):
+            return self.net[0](features(ids)).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0)  # or the audit would end at weights that differ
+
+    outcome = observe(Unused, all_raise=False)
+    assert "rebuild_buckets: it repairs the error that ended this run" in outcome.printed
+    assert "samplers" in outcome.run["not_checked"]["would-change"]
 
 
 def test_an_audit_of_no_steps_has_checked_no_weights():

@@ -114,6 +114,21 @@ def test_a_prediction_that_returns_one_ranks_share():
     assert observe(predicting(return_predictions=False)).codes == []
 
 
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="it has no such callback")
+def test_predictions_that_a_writer_takes_are_not_checked():
+    class Writer(pl.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, *_):
+            pass
+
+    class Writes(Evaluates):
+        def run(self):
+            self.make_trainer(callbacks=[Writer()]).predict(self, DataLoader(SAMPLES))
+
+    outcome = observe(Writes)
+    assert outcome.codes == []
+    assert "BasePredictionWriter" in outcome.run["not_checked"]["partial-result"]
+
+
 @pytest.mark.skipif(LIGHTNING < (1, 2), reason="it has no all_gather")
 class TestGathers:
     def test_shapes_are_named_before_the_abort(self, tmp_path, monkeypatch):

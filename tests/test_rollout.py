@@ -26,6 +26,7 @@ def test_watch_repairs_nothing_and_finds_weights_that_differ():
     outcome = observe(Drifts, " Watch ")
     assert "after step 1 of this fit" in outcome.finding("weights-differ")
     assert (outcome.raised, len(outcome.warnings), outcome.run["patches"]) == ("", 1, [])
+    assert outcome.logged.endswith("changed nothing in this fit, in which it found weights-differ\n")
     assert outcome.notes["weights"] == run(Drifts, mode="off")[0]["weights"]
 
 

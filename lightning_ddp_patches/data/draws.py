@@ -147,7 +147,8 @@ class Draw(List[Any]):
 
     def _note(self, change: str | None) -> None:
         if change:
-            note_change("samplers", f"{type(self._sampler).__name__} {change}", self._subject)
+            stage = "training" if self._is_training else "evaluation"
+            note_change("samplers", f"in {stage}, {type(self._sampler).__name__} {change}", self._subject)
 
 
 def agree_on_states(coordinator: Coordinator, own: States, sizes: Any, subject: str) -> States | None:

@@ -93,10 +93,17 @@ def _predict(request: LoaderRequest, loader: Any) -> Any:
         is_stocks = (
             isinstance(order, DistributedSampler) or loaders.is_plain(order, loader.dataset) or is_wrapped_rightly
         )
-    if request.lightning_shards and not (is_stocks or loaders.is_stream(loader)):
-        name = type(order).__name__
-        changes_of(request.trainer).note("samplers", f"{name} would keep its order and its batches", name)
-    return request.stock(loader)
+    if not request.lightning_shards or loaders.is_stream(loader):
+        return request.stock(loader)
+    changes, name = changes_of(request.trainer), type(order).__name__
+    if not is_stocks:
+        changes.note("samplers", f"{name} would keep its order and its batches", name)
+        return request.stock(loader)
+    try:
+        return request.stock(loader)
+    except Exception:
+        changes.note("samplers", "Lightning cannot build a loader again, whose batches would be dealt in turn", name)
+        raise
 
 
 def _can_rebuild_batches(request: LoaderRequest, loader: Any) -> bool:

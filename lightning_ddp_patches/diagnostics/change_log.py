@@ -10,6 +10,7 @@ from ..fit.changes import Change
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
 from ..ranks.mailbox import Mailbox
+from .verdict import Verdict
 
 if TYPE_CHECKING:
     from ..gradients.engines.engine import Averaged
@@ -18,8 +19,8 @@ _POSTS = "posts"
 
 
 class ChangeLog(FitListener):
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
+    def __init__(self, fit: Fit, verdict: Verdict) -> None:
+        self._fit, self._verdict = fit, verdict
         self._mailbox: Mailbox | None = None
         self._heard = 0  # a mask of patches, from the bulletin
 
@@ -38,6 +39,8 @@ class ChangeLog(FitListener):
         self._read(is_last=True)
         subject = f"version {__version__}{', on the full engine,' * fit.used_full_engine}"
         run = "this fit" if fit.trains else "this evaluation"
+        if self._verdict.codes:  # or `changed nothing` would read as an all-clear
+            run += f", in which it found {', '.join(self._verdict.codes)}"
         lines = "".join(f"\n  {change}" for change in fit.changes.entries.values())
         fit.log(f"{subject} changed {run}:{lines}" if lines else f"{subject} changed nothing in {run}")
 

@@ -36,7 +36,6 @@ class Predictions(Check):
         self._keys: dict[tuple[bool, str], None] = {}  # with sync_dist, in the order in which they first came
         self._sequence = self._weights = 0  # digests of the keys that are reduced at once, and of the batch sizes
         self._batch_size = 1
-        self._note_what_is_unknown()
 
     @override
     def on_fit_start(self) -> None:
@@ -78,17 +77,8 @@ class Predictions(Check):
 
     @override
     def on_fit_end(self, result: Any) -> None:
-        self._note_what_is_unknown()
-
-    def _note_what_is_unknown(self) -> None:
-        unknown = [
-            patch
-            for patch in self.fit.patches_when_on
-            if patch not in _FORESEEN and _CHECK_OF_PATCH.get(patch) not in self.verdict.checked
-        ]
-        self.verdict.not_checked.pop(self.code, None)
-        if unknown:
-            self.note_not_checked(f"whether `on` would change the job through {', '.join(unknown)}")
+        checked = [patch for patch, code in _CHECK_OF_PATCH.items() if code in self.verdict.checked]
+        self.verdict.foreseen.update(_FORESEEN, checked)
 
     def _differing(self, **numbers: float) -> list[str]:
         answer = self.fit.coordinator.ask(Topic.REPORT, tuple(numbers), tallies_of(**numbers))

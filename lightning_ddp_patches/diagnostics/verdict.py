@@ -15,6 +15,7 @@ from ..fit.fit import Fit
 from ..patching.messages import PREFIX, announce, warn
 from ..patching.settings import JOB_VARIABLE, REPORT_VARIABLE
 from ..releases.lightning import world_size_of
+from .stock_errors import repair_of
 
 _ADVICE = ("padded-evaluation", "same-random-numbers")  # Lightning documents these
 _MOST_OF_A_CODE = 10
@@ -47,6 +48,7 @@ class Verdict:
         self.checked: dict[str, str] = {}  # by code: what was looked at
         self.not_checked: dict[str, str] = {}  # and why not
         self.failures: dict[str, str] = {}  # by code: what the check has raised, on any rank that we know of
+        self.foreseen: set[str] = set()  # the patches of which an audit can tell whether they would act
         self.steps = 0
         self._findings: dict[tuple[str, str], Finding] = {}  # by code and subject
         self._fit, self._report = fit, report
@@ -57,12 +59,21 @@ class Verdict:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        is_stocks_error = isinstance(error, RuntimeError) and self._fit.mode == "audit" and not self._fit.left_stock
+        repair = repair_of(error, self._fit.is_automatic) if is_stocks_error else None
+        if repair:
+            patch, words = repair
+            self._fit.changes.note(patch, f'it repairs the error that ended this run: "{words}"', "error")
         interruption = "it was interrupted" if self._fit.trainer.interrupted else None
         self._give(self._fatal_cause or (f"it raised {kind.__name__}" if kind else interruption))
 
+    @property
+    def codes(self) -> list[str]:
+        return list(dict.fromkeys(code for code, _ in self._findings))
+
     def has(self, code: str) -> bool:
-        return any(each == code for each, _ in self._findings)
+        return code in self.codes
 
     def add(self, finding: Finding, is_fatal: bool = False, all_know: bool = False, subject: str = "") -> None:
         """`all_know` if every rank adds it at this point. Of one code and `subject` only the first counts."""
@@ -112,6 +123,8 @@ class Verdict:
             lines.append(f"With LIGHTNING_DDP_PATCHES=on all patches would be off: {self._fit.left_stock}.")
         elif self._changes():
             lines += ["LIGHTNING_DDP_PATCHES=on would change this job:", *(f"  {each}" for each in self._changes())]
+        elif cut_short_by:
+            lines.append("It is not known whether LIGHTNING_DDP_PATCHES=on would change or repair this job. Try it.")
         else:
             lines.append("No change by LIGHTNING_DDP_PATCHES=on is foreseen.")
         lines += [f"Checked: {'; '.join(self._checked().values()) or 'nothing'}."]
@@ -126,7 +139,7 @@ class Verdict:
         if self._changes():
             return "found something that `on` would change"
         if cut_short_by or not self._checked():
-            return "has no finding, but is not complete"
+            return "is not complete, and has no finding"
         return "has only advice" if advice else "found nothing"
 
     def _by_severity(self) -> list[Finding]:
@@ -139,7 +152,13 @@ class Verdict:
         return {code: what for code, what in self.checked.items() if code not in self.failures}
 
     def _unchecked(self) -> dict[str, str]:
-        return {**{code: why for code, why in self.not_checked.items() if code not in self.checked}, **self.failures}
+        fit = self._fit
+        unchecked = {code: why for code, why in self.not_checked.items() if code not in self.checked}
+        known = self.foreseen | {each.patch for each in self._changes()}
+        unknown = [patch for patch in fit.patches_when_on if patch not in known]
+        if unknown and fit.mode == "audit" and not fit.left_stock:
+            unchecked["would-change"] = f"whether `on` would change the job through {', '.join(unknown)}"
+        return {**unchecked, **self.failures}
 
     def _write(self, cut_short_by: str | None) -> None:
         fit = self._fit

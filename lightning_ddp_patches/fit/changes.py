@@ -15,7 +15,7 @@ class Change(NamedTuple):
 
     @property
     def what(self) -> str:
-        return self.first if self.times == 1 else f"{self.first} ({self.times} times)"
+        return self.first if self.times == 1 else f"{self.first} (the first of {self.times} times)"
 
     def __str__(self) -> str:
         return f"{self.patch}: {self.what}"

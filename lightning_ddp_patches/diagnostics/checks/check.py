@@ -29,13 +29,13 @@ class Check(FitListener):
         self.verdict.not_checked[self.code] = why
 
     def by_opt_in(self, name: str) -> str:
-        return f"set LIGHTNING_DDP_PATCHES_ENABLE={name}, and run without LIGHTNING_DDP_PATCHES=audit."
+        return f"set LIGHTNING_DDP_PATCHES_ENABLE={name} and LIGHTNING_DDP_PATCHES=on."
 
     def by_patch(self, name: str, by_hand: str = "") -> str:
         if self.fit.left_stock:
             return f"the {name} patch does not act under this strategy. {by_hand}".strip()
         if self.fit.mode in ("audit", "watch"):
-            return f"the {name} patch repairs this, so run without LIGHTNING_DDP_PATCHES={self.fit.mode}."
+            return f"the {name} patch repairs this, so set LIGHTNING_DDP_PATCHES=on."
         return f"the {name} patch repairs this if it is applied, which `python -m lightning_ddp_patches status` shows."
 
 

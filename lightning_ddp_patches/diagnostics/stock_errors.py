@@ -1,0 +1,17 @@
+"""The errors with which stock ends a job, and the patches that repair them. For an audit, which runs on stock."""
+
+from __future__ import annotations
+
+_PATCH_OF_ERROR = {
+    "Expected to have finished reduction": "rebuild_buckets",
+    "has parameters that were not used in producing the loss": "rebuild_buckets",
+    "returning None in distributed training is not supported": "skipped_batch",
+    "expect_autograd_hooks_": "static_graph",
+}
+_MARKED_TWICE = "Expected to mark a variable ready only once"
+
+
+def repair_of(error: BaseException, is_automatic: bool) -> tuple[str, str] | None:
+    """The patch, and the words of the error that tell."""
+    patches = {**_PATCH_OF_ERROR, _MARKED_TWICE: "automatic_backward" if is_automatic else "manual_backward"}
+    return next(((patch, words) for words, patch in patches.items() if words in str(error)), None)
