@@ -37,7 +37,7 @@ def median(blocks, field):
 def compare(name, options):
     """Prints a row for each baseline, and returns our seconds a step."""
     work = WORKS[name]
-    variants = {"ours": (work.ours, "on"), **{label: (train, "off") for label, train in work.baselines.items()}}
+    variants = {"ours": (work.ours, work.mode), **{label: (train, "off") for label, train in work.baselines.items()}}
     # A process is lucky or unlucky with its memory for life, so start anew a few times.
     launches = [
         take_turns(variants, work.steps_per_block, options.blocks, options.ranks) for _ in range(options.launches)

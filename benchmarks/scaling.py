@@ -22,6 +22,7 @@ from lightning_ddp_patches.ranks.positions import Position, Question, Report, Se
 from lightning_ddp_patches.ranks.tallies import tallies_of
 
 BLOCKS, STEPS, PARAMETERS = 8, 6, 1000
+BUCKET_BYTES = 1024  # about a vote's. With a single number, most links of gloo's ring would carry nothing
 
 
 def end_vote(rank):
@@ -48,7 +49,7 @@ def real_ranks():
         assert coordinator.ask(Topic.STEP_VALUE, "key", value).all_came
 
     def block():
-        bare = seconds_of(lambda: dist.all_reduce(torch.zeros(1)))
+        bare = seconds_of(lambda: dist.all_reduce(torch.zeros(BUCKET_BYTES // 4)))
         voted = seconds_of(lambda: coordinator.vote(vote))
         for _ in range(4):
             question(is_steady=True)

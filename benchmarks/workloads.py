@@ -141,6 +141,7 @@ class Work(NamedTuple):
     steps_per_block: int
     ours: Callable
     baselines: dict  # all run with the package off
+    mode: str = "on"
 
 
 def against_strict_stock(model, accumulate=1, steps_per_block=None):
@@ -169,6 +170,8 @@ WORKS = {
     "static-graph": Work(1, _static, {"stock, static_graph=True": _static}),
     "host-resnet": against_strict_stock(_narrow_resnet, steps_per_block=8),
     "host-bert": against_strict_stock(_narrow_bert, steps_per_block=8),
+    "host-bert-watched": against_strict_stock(_narrow_bert, steps_per_block=8)._replace(mode="watch"),
+    "host-bert-off": against_strict_stock(_narrow_bert, steps_per_block=8)._replace(mode="off"),  # shows the noise
     "host-resnet-searching": against_searching_stock(_narrow_resnet, 8),
     "host-bert-searching": against_searching_stock(_narrow_bert, 8),
     "host-bert-unused": against_searching_stock(partial(WithUnused, **_narrow_bert.keywords), 8),
