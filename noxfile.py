@@ -80,8 +80,11 @@ def pytest_in(session, name, *arguments):
 
 
 def lane_of(name):
-    """CI runs two halves of the matrix side by side. They share no environment."""
-    return "new" if EDGES.get(name, name) in ("1.8", "1.9", "2.0", "2.3", "2.6") else "old"
+    """CI runs three parts of the matrix side by side. They share no environment."""
+    stack = EDGES.get(name, name)
+    if stack.startswith("2."):
+        return "new"
+    return "old" if stack in ("1.0", "1.1", "1.2", "1.3", "1.4") else "middle"
 
 
 def on_stacks(names):

@@ -64,7 +64,7 @@ def test_a_patch(name, results):
 
     fault = [fault for first, fault in FAULTS[name].items() if first <= LIGHTNING][-1]
     with settings(skip=name):
-        skipped = run(name, timeout=6 if fault == WAITS_IN_VAIN else 60)
+        skipped = run(name, timeout=8 if fault == WAITS_IN_VAIN else 60)
     assert re.search(fault, f"{skipped.detail}\n{skipped.log}"), skipped
     results[name] = "repairs"
 

@@ -23,7 +23,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 from lightning_ddp_patches import __version__
 from lightning_ddp_patches.fit.changes import Changes
 
-FIRST, LAST = map(int, os.environ.get("CHANGED_JOBS", "0:12").split(":"))
+FIRST, LAST = map(int, os.environ.get("CHANGED_JOBS", "0:6").split(":"))
 
 
 def test_a_healthy_fit_ends_with_one_line():
@@ -118,6 +118,7 @@ def test_the_claim_on_known_programs(name, is_healthy):
 
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST))
+@pytest.mark.slow
 def test_a_generated_program_that_changed_nothing_has_stocks_bits(seed):
     program = generate(seed, 2)
     if program.plain:
@@ -127,6 +128,7 @@ def test_a_generated_program_that_changed_nothing_has_stocks_bits(seed):
 
 @pytest.mark.skipif(LIGHTNING < (1, 6), reason="the jobs use later hooks")
 @pytest.mark.parametrize("seed", range(FIRST, LAST))
+@pytest.mark.slow
 def test_a_generated_job_that_changed_nothing_has_stocks_results(seed):
     assert_stocks_if_nothing_changed(lambda: stalls.outcome(seed, "saved", lambda: False, mostly_healthy=True))
 

@@ -127,6 +127,7 @@ def after_steady_steps(program, count=12):
 
 # In the first the plain loss reaches no trainable parameter. The second is looked for in a first backward only.
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"SwitchingAdapters", "SparseByFunction"}))
+@pytest.mark.slow
 def test_also_as_a_surprise_after_steady_steps(name):
     assert_right(after_steady_steps(getattr(programs, name)))
 

@@ -23,10 +23,12 @@ def on_a_foreign_thread(function, count):
 
 
 @pytest.mark.parametrize("names", device_cases.in_groups([*device_cases.SOUND_PROGRAMS, *NAMES]))
+@pytest.mark.slow
 def test_gradients(names):
     device_cases.assert_programs_right({name: getattr(programs, name) for name in names}, on_a_foreign_thread)
 
 
+@pytest.mark.slow
 def test_gradients_as_a_surprise_after_steady_steps():
     surprises = {name: after_steady_steps(getattr(programs, name)) for name in device_cases.SURPRISES}
     device_cases.assert_programs_right(surprises, on_a_foreign_thread)

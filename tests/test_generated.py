@@ -148,6 +148,7 @@ def failures(seeds, ranks):
 
 
 @pytest.mark.parametrize("first", range(FIRST, LAST, SEEDS_PER_LAUNCH))
+@pytest.mark.slow
 def test_generated_programs_match_the_reference(first):
     seeds = range(first, min(first + SEEDS_PER_LAUNCH, LAST))
     count = 3 if first // SEEDS_PER_LAUNCH % 4 == 3 else 2

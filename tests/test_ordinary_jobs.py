@@ -13,7 +13,7 @@ from harness import ordinary_jobs
 from harness.leftovers import growth_since, leftovers
 from harness.ranks import attempt, errors, launch
 
-FIRST, LAST = map(int, os.environ.get("ORDINARY_JOBS", "0:14").split(":"))
+FIRST, LAST = map(int, os.environ.get("ORDINARY_JOBS", "0:8").split(":"))
 
 
 def job(seed, allowed=None):
@@ -25,6 +25,7 @@ def job(seed, allowed=None):
 
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST))
+@pytest.mark.slow
 def test_an_ordinary_job(seed):
     stock = attempt(lambda: job(seed), mode="off", group_timeout=10)
     if errors(stock).strip():

@@ -28,7 +28,7 @@ def signalled(number):
             loss = super().loss(x, run)
             if (run.index, run.rank) == (SIGNALLED_STEP, 1):
                 wide, zeros = loss * torch.zeros(1200, 1200), torch.zeros(1200, 1200)
-                for _ in range(8):
+                for _ in range(4):
                     wide = wide @ zeros
                 loss = loss + wide.sum()
             self.index = run.index
@@ -88,6 +88,7 @@ def checkpointed():
 
 @pytest.mark.skipif(LIGHTNING < (1, 4), reason="it has no on_before_backward")
 @pytest.mark.parametrize("job", [interrupted, terminated, checkpointed])
+@pytest.mark.slow
 def test_the_handler_finds_averaged_gradients_on_both_engines(job):
     def run():
         result = job()

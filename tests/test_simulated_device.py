@@ -35,15 +35,18 @@ def on_the_device(function, count, **settings):
 
 
 @pytest.mark.parametrize("names", device_cases.in_groups([*device_cases.SOUND_PROGRAMS, *FAULTY_PROGRAMS]))
+@pytest.mark.slow
 def test_gradients(names):
     device_cases.assert_programs_right({name: getattr(programs, name) for name in names}, on_the_device)
 
 
+@pytest.mark.slow
 def test_gradients_as_a_surprise_after_steady_steps():
     surprises = {name: after_steady_steps(getattr(programs, name)) for name in device_cases.SURPRISES}
     device_cases.assert_programs_right(surprises, on_the_device)
 
 
+@pytest.mark.slow
 def test_the_full_engine_from_the_first_step():
     chosen = {name: getattr(programs, name) for name in ("Healthy", "NoneOnOneRank", "UnfreezingOnOneRank")}
     chosen["late"] = programs.starts_to_reenter(ranks=(1,))

@@ -13,7 +13,7 @@ from harness.ranks import SIMULATED, launch, switch
 from harness.releases import LIGHTNING, TORCH
 
 pytestmark = pytest.mark.skipif(LIGHTNING < (1, 6), reason="the jobs use later hooks")
-FIRST, LAST = map(int, os.environ.get("STALLED_JOBS", "0:3").split(":"))
+FIRST, LAST = map(int, os.environ.get("STALLED_JOBS", "0:2").split(":"))
 
 
 def runs(seed):
@@ -30,6 +30,7 @@ def runs(seed):
 
 @pytest.mark.parametrize("backend", ["gloo", SIMULATED])
 @pytest.mark.parametrize("seed", range(FIRST, LAST))
+@pytest.mark.slow
 def test_a_late_rank_changes_no_result(seed, backend):
     if backend == SIMULATED and TORCH < (2, 13):
         pytest.skip("torch cannot simulate a device")

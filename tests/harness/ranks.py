@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -25,6 +26,9 @@ from lightning_ddp_patches import _startup, undo
 
 # Newer torch imports much at an optimizer's first step. Do that once, and not in every rank.
 torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+for _name in ("algorithms.ddp_comm_hooks", "optim", "_shard.sharded_tensor"):  # and a fit imports these
+    with suppress(ImportError):
+        importlib.import_module(f"torch.distributed.{_name}")
 
 LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
