@@ -22,7 +22,7 @@ FAULTS = {
     "manual_backward": {(1, 0): MARKED_TWICE},
     "automatic_backward": {(1, 0): MARKED_TWICE},
     "rebuild_buckets": {(1, 0): "the ranks' weights differ"},
-    "skipped_batch": {(1, 0): WAITS_IN_VAIN, (2, 2): "returning None in distributed training is not supported"},
+    "skipped_batch": {(1, 0): WAITS_IN_VAIN, (2, 3): "returning None in distributed training is not supported"},
     "model_to_device": {(1, 0): "Tensors must be CUDA and dense"},
     "spawn_memory": {(1, 0): "the weights are .* from those of one process|the ranks' weights differ"},
     "static_graph": {(1, 0): "expect_autograd_hooks_"},
