@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,7 @@ def test_conjugated_named_and_freed_tensors_are_read_or_passed_over(monkeypatch)
 def test_a_group_that_the_user_destroys_at_the_end():
     class Destroys(Sound):
         def on_train_end(self):
+            time.sleep(0.3)  # stock can hang if the group goes right after a collective
             dist.destroy_process_group()
             self.notes["score"] = float(self.trainer.callback_metrics["score"])
 
