@@ -5,7 +5,7 @@ import torch.distributed as dist
 from harness.jobs import SAMPLES, Job, failure, run, total_metric
 from harness.releases import LIGHTNING
 
-pytestmark = pytest.mark.skipif(LIGHTNING < (1, 5), reason="its bar does not")
+pytestmark = pytest.mark.skipif(LIGHTNING < (1, 5, 6), reason="its bar does not")
 
 
 class WithBar(Job):

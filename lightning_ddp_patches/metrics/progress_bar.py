@@ -25,7 +25,7 @@ class _BarVote(NamedTuple):
 class ProgressBar(Patch):
     name = "progress_bar"
     repairs = "epoch values that only rank 0's bar reduces"
-    releases = Releases("1.5")
+    releases = Releases("1.5.6")
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
@@ -71,4 +71,5 @@ class ProgressBar(Patch):
 def _reads_values(bar: Any, package: str) -> bool:
     """As Lightning's own do, if they are drawn. A subclass's hook is taken to call its base's."""
     is_known = is_a(bar, "TQDMProgressBar", package) or is_a(bar, "RichProgressBar", package)
-    return is_known and bool(bar.is_enabled)
+    has_hook = getattr(getattr(type(bar), _HOOK), "__qualname__", "") != f"Callback.{_HOOK}"  # Rich's has from 1.5.10
+    return is_known and has_hook and bool(bar.is_enabled)
