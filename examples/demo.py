@@ -36,7 +36,7 @@ def main():
     patched = run("on")
     if patched.returncode:
         sys.exit(patched.stderr)
-    print(*(line for line in patched.stderr.splitlines() if "lightning_ddp_patches:" in line), sep="\n")
+    print(*re.findall(r"lightning_ddp_patches: .*(?:\n  \w+: .*)*", patched.stderr), sep="\n")
     first, second = (torch.load(OUT / f"rank{rank}.pt") for rank in range(2))
     same = sum(torch.equal(value, second[name]) for name, value in first.items())
     print(f"Finished in {time.monotonic() - start:.0f} s. {same} of {len(first)} tensors are identical on both ranks.")
