@@ -6,6 +6,7 @@ read the values where the bar does. Lightning's issues 19604 and 20223.
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 from ..fit.fit import Fit, is_a, is_lightnings
@@ -71,5 +72,6 @@ class ProgressBar(Patch):
 def _reads_values(bar: Any, package: str) -> bool:
     """As Lightning's own do, if they are drawn. A subclass's hook is taken to call its base's."""
     is_known = is_a(bar, "TQDMProgressBar", package) or is_a(bar, "RichProgressBar", package)
-    has_hook = getattr(getattr(type(bar), _HOOK), "__qualname__", "") != f"Callback.{_HOOK}"  # Rich's has from 1.5.10
+    # Before 1.5.10 Rich's bar has only the empty hook of every callback.
+    has_hook = getattr(type(bar), _HOOK) is not getattr(sys.modules[package].Callback, _HOOK)
     return is_known and has_hook and bool(bar.is_enabled)
