@@ -3,7 +3,7 @@
 # The .pth file imports this module in every Python process, so it imports nothing until it must.
 from . import _startup
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["ParameterReport", "patch_ddp", "status", "undo"]
 
 TYPE_CHECKING = False
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 def patch_ddp(ddp: "_Wrapper") -> "_Wrapper":
     """Make each backward that reaches this DistributedDataParallel's parameters average them.
 
-    Call it on every rank. Returns `ddp`. Raises TypeError for anything but such a wrapper, and
-    RuntimeError for one that depends on torch's own reducer.
+    Call it on every rank. Returns `ddp`, which may also be what `fabric.setup` has returned. Raises TypeError for
+    anything else, and RuntimeError for one that depends on torch's own reducer.
     """
     from .gradients import plain
 
@@ -39,9 +39,8 @@ def undo() -> None:
     _startup.stop_watching()
     for installation in _startup.installations.values():
         installation.undo()
-    for wraps in _startup.disclaimers.values():
-        wraps.undo()
-    _startup.disclaimers.clear()
+    while _startup.fabric_installations:
+        _startup.fabric_installations.popitem()[1].undo()
 
 
 def __getattr__(name: str) -> "Any":

@@ -6,23 +6,23 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .fabric_runs import FabricInstallation
     from .installation import Installation
-    from .patching.wrapping import Wraps
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 _FABRICS = ("lightning_fabric", "lightning.fabric")
 started_by_pth = False
 installations: "dict[str, Installation]" = {}  # by package name
-disclaimers: "dict[str, Wraps]" = {}  # of Fabric, likewise
+fabric_installations: "dict[str, FabricInstallation]" = {}
 
 
 def on_import(lightning: "Any") -> None:
     """Also the entry point for wrapt's post-import hooks."""
     if lightning.__name__ in _FABRICS:
-        from .diagnostics.fabric import disclaim
+        from .fabric_runs import FabricInstallation
 
-        if lightning.__name__ not in disclaimers:
-            disclaimers[lightning.__name__] = disclaim(lightning)
+        if lightning.__name__ not in fabric_installations:
+            fabric_installations[lightning.__name__] = FabricInstallation(lightning)
         return
     from .installation import Installation
 

@@ -9,11 +9,16 @@ from .data.samplers import Samplers
 from .data.set_epoch import SetEpoch
 from .data.uneven_inputs import UnevenInputs
 from .fit.patch import Patch
-from .gradients.engine_patches import AutomaticBackward, RebuildBuckets, StaticGraph
+from .gradients.automatic_backward import AutomaticBackward
+from .gradients.buffers import Buffers
+from .gradients.fabric import Fabric
 from .gradients.manual_backward import ManualBackward
 from .gradients.model_to_device import ModelToDevice
+from .gradients.rebuild_buckets import RebuildBuckets
 from .gradients.skipped_batch import SkippedBatch
 from .gradients.spawn_memory import SpawnMemory
+from .gradients.static_graph import StaticGraph
+from .metrics.cpu_tensors import CpuTensors
 from .metrics.logged_values import LoggedValues
 from .metrics.monitored_values import MonitoredValues
 from .metrics.progress_bar import ProgressBar
@@ -27,6 +32,8 @@ PATCHES: list[type[Patch]] = [
     ModelToDevice,
     SpawnMemory,
     StaticGraph,
+    Buffers,
+    Fabric,
     Samplers,
     SetEpoch,
     UnevenInputs,
@@ -34,6 +41,7 @@ PATCHES: list[type[Patch]] = [
     MonitoredValues,
     StopTogether,
     ProgressBar,
+    CpuTensors,
     RankSeeds,
     KeepOrder,
     ExactEvaluation,

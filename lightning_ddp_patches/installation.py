@@ -9,7 +9,7 @@ import torch
 from .catalogue import PATCHES
 from .fit.fit import Setup
 from .gate import APPLIED, SWITCHED_OFF, UNABLE, Gate, PatchState
-from .gradients.engines.construction import watching_wrappers
+from .gradients import wrappers
 from .patching.messages import announce, complain, warn
 from .patching.settings import read_settings
 from .patching.wrapping import Wraps
@@ -27,7 +27,6 @@ class Installation:
         self.repairs = {patch.name: patch.repairs for patch in PATCHES}
         self._applied = [patch for patch in PATCHES if self.states[patch.name].state == APPLIED]
         self._wraps = Wraps()
-        self._watches_fits = False
 
     def apply(self) -> None:
         mode, gate = self.settings.mode, self.gate
@@ -48,9 +47,6 @@ class Installation:
 
     def undo(self) -> None:
         self._wraps.undo()
-        if self._watches_fits:
-            watching_wrappers.release()
-        self._watches_fits = False
         for patch in self._applied:
             self.states[patch.name] = PatchState(SWITCHED_OFF, "undo() was called")
 
@@ -72,11 +68,7 @@ class Installation:
     def _watch_fits(self, internals: Internals) -> None:
         when_on = self.gate.judge(self.settings._replace(mode="on")) if self.settings.mode == "audit" else self.states
         would_apply = [patch for patch in PATCHES if when_on[patch.name].state == APPLIED]
-        for patch in [] if self.settings.repairs else would_apply:
-            patch.install_prediction(self.gate.package, internals, self._wraps)
         names = [[patch.name for patch in patches] for patches in (self._applied, would_apply)]
-        Runs(self.lightning, Setup(self.gate.package, internals, self.settings, *names), self._applied).watch(
-            self._wraps
-        )
-        watching_wrappers.hold()
-        self._watches_fits = True
+        setup = Setup(self.gate.package, internals, self.settings, *names)
+        Runs(self.lightning, setup, self._applied).watch(self._wraps)
+        self._wraps.hold(wrappers.watching)

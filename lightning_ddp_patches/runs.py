@@ -11,18 +11,23 @@ import torch.distributed as dist
 from . import __version__
 from .diagnostics.change_log import ChangeLog
 from .diagnostics.hangs.watchdog import Watchdog
-from .diagnostics.selection import checks_of, posted_checks_of
+from .diagnostics.selection import checks_of
 from .diagnostics.verdict import Verdict
+from .fit.attendance import Attending, at_setup
 from .fit.fit import Fit, Setup, hook_call, identity, is_ordinary_ddp, running_fits
 from .fit.listener import FitListener
-from .fit.meeting import Meeting, at_setup
-from .fit.observers import MOMENT_OF_HOOK, BackwardObserver, EpochObserver, ManualStepObserver, StepTracker
+from .fit.lockstep import Lockstep
+from .fit.meetings import Meetings
+from .fit.observers import MOMENT_OF_HOOK, BackwardObserver, BatchesObserver, EpochObserver, StepObserver
 from .fit.patch import Patch
-from .gradients.engine_setup import EngineSetup
+from .gradients.averager_setup import AveragerSetup, keep_sanity_check_from_arming
+from .gradients.bare_gradients import BareGradients
 from .patching.settings import FULL_ENGINE
 from .patching.targets import Target
 from .patching.wrapping import Wrapper, Wraps
 from .releases.lightning import world_size_of
+
+_HOOKS = {"setup", "on_fit_start", *MOMENT_OF_HOOK}
 
 
 class Runs:
@@ -47,27 +52,34 @@ class Runs:
 
     def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Around the function with which Lightning calls the callbacks."""
+        position = 1 if instance is None else 0  # of the hook's name. Lightning's caller is a function or a method
+        if len(args) <= position or args[position] not in _HOOKS:
+            return wrapped(*args, **kwargs)
         trainer, name, arguments = hook_call(instance, args)
-        if name in MOMENT_OF_HOOK:
-            if self._watchdog:
-                self._watchdog.moves += 1
-            fit = running_fits.get(identity(trainer))
-            if fit:
-                MOMENT_OF_HOOK[name](fit, arguments)
-        elif name == "setup":
-            if self._watchdog:
-                self._watchdog.connect()
-            if self._meets_at_setup(trainer):
-                at_setup.answer(trainer, self._settings_in_words)
+        if name == "setup":
+            self._before_setup(trainer)
         elif name == "on_fit_start":
             at_setup.attendance(trainer)
-        return wrapped(*args, **kwargs)
+        fit = running_fits.get(id(vars(trainer))) if name in MOMENT_OF_HOOK else None
+        if fit is None:
+            return wrapped(*args, **kwargs)
+        if self._watchdog:
+            self._watchdog.moves += 1
+        MOMENT_OF_HOOK[name](fit, arguments)
+        enclosing, fit.calling_hook = fit.calling_hook, name
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            fit.calling_hook = enclosing
 
-    def _meets_at_setup(self, trainer: Any) -> bool:
+    def _before_setup(self, trainer: Any) -> None:
         setup = self._setup
-        if not (setup.internals.meets_at_setup and trainer.state.fn == "fit" and setup.settings.mode != "watch"):
-            return False
-        return is_ordinary_ddp(trainer, setup.package, setup.internals)
+        if self._watchdog:
+            self._watchdog.connect()
+        at_setup.forget(trainer)
+        can_meet = setup.internals.meets_at_setup and setup.settings.mode != "watch"
+        if can_meet and is_ordinary_ddp(trainer, setup.package, setup.internals):
+            at_setup.answer(trainer, self._settings_in_words)
 
     @contextlib.contextmanager
     def _watched(self, trainer: Any) -> Iterator[Watchdog | None]:
@@ -119,23 +131,21 @@ class Runs:
         if fit.left_stock and not fit.is_sharded:
             verdict.not_checked["all"] = f"anything, because {fit.left_stock}"
         elif fit.mode == "audit" or not (fit.left_stock or fit.mode == "watch"):
-            Meeting(fit, self._settings_in_words, lambda: self._listeners(fit, verdict, change_log)).call()
+            keep_sanity_check_from_arming(fit)
+            Attending(fit, self._settings_in_words, lambda: self._listeners(fit, verdict, change_log)).start()
         elif fit.trains:
             if not fit.left_stock:
                 fit.log("watching stock Lightning. Nothing is repaired")
-            observers = [] if fit.is_automatic else [BackwardObserver(fit), ManualStepObserver(fit)]
-            fit.add_listeners(*observers, *posted_checks_of(fit, verdict))
+            fit.add_listeners(BackwardObserver(fit), StepObserver(fit), *checks_of(fit, verdict))
             fit.tell.on_fit_start()
 
     def _listeners(self, fit: Fit, verdict: Verdict, change_log: ChangeLog) -> list[FitListener]:
-        """Of ranks that have met, in the order in which they hear each moment."""
+        """Return those of ranks that have met, in the order in which they hear each moment."""
         patches = [patch(fit) for patch in self._patches if fit.trains or patch.also_evaluates]
-        observers = [EpochObserver(fit), BackwardObserver(fit), ManualStepObserver(fit)] if fit.trains else []
-        return [
-            StepTracker(fit),  # first, so that any question knows the step
-            *patches,
-            *([EngineSetup(fit)] if fit.trains and not fit.is_sharded else []),
-            *observers,
-            *([change_log] if self._patches else []),
-            *checks_of(fit, verdict),
-        ]
+        log = [change_log] if self._patches else []
+        if not fit.trains:
+            return [*patches, *log, BatchesObserver(fit), *checks_of(fit, verdict)]
+        gradients = [] if fit.is_sharded else [AveragerSetup(fit)]
+        repairs = [Lockstep(fit), BareGradients(fit), *patches, *log, Meetings(fit)] if self._patches else []
+        observers = [EpochObserver(fit), BatchesObserver(fit), BackwardObserver(fit), StepObserver(fit)]
+        return [*gradients, *repairs, *observers, *checks_of(fit, verdict)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator
 
 from torch.utils.data import DistributedSampler
 
@@ -11,83 +12,34 @@ from .draws import Draw
 from .loaders import Dealer
 
 
-class Batching(NamedTuple):
-    """How a loader cuts its sampler's order into batches."""
-
-    size: int = 1
-    drops_last: bool = False
-
-
 class DealtSampler(DistributedSampler):  # type: ignore[misc, type-arg, unused-ignore]
-    """Deals samples in turn, where Lightning has no wrapper of its own that does."""
+    """Gives the ranks the counts that a DistributedSampler would, but keeps the sampler's order and its batches.
 
-    def __init__(self, draw: Draw, stock: Any, shuffle: bool, pads: bool) -> None:
-        super().__init__(range(0), stock.num_replicas, stock.rank, shuffle, stock.seed)
-        self.dataset, self._pads = draw, pads
+    With runs of 4 and two ranks, the order 0 to 12 goes as `[0, 1, 2, 3], [8, 9, 10]` to the first rank and as
+    `[4, 5, 6, 7], [11, 12, 0]` to the second. With runs of 1 that is a DistributedSampler's own way.
+    """
+
+    def __init__(self, draw: Draw, rank: int, size: int, run_length: int, pads: bool) -> None:
+        super().__init__(range(0), size, rank, shuffle=False)
+        self.dataset, self._run_length, self._pads = draw, run_length, pads
 
     def __len__(self) -> int:
         return share_of(len(self.dataset), self.rank, self.num_replicas, self._pads)
 
     def __iter__(self) -> Iterator[Any]:
-        draw = self.dataset
-        items = draw.next_pass()
-        if draw.is_endless or not self.shuffle or len(draw) < self.num_replicas:
-            return deal(items, self.rank, self.num_replicas, self._pads)
-        self.num_samples = share_of(len(draw), self.rank, self.num_replicas, pads=True)
-        self.total_size = self.num_samples * self.num_replicas
-        return map(draw.__getitem__, itertools.islice(super().__iter__(), len(self)))
+        items, round_length = self.dataset.next_pass(), self.num_replicas * self._run_length
+        first = one_round = list(itertools.islice(items, round_length))
+        while len(one_round) == round_length:
+            yield from one_round[self.rank * self._run_length : (self.rank + 1) * self._run_length]
+            one_round = list(itertools.islice(items, round_length))
+        share = share_of(len(one_round), self.rank, self.num_replicas, pads=True)
+        padded = itertools.chain(one_round, itertools.cycle(first) if self._pads else ())
+        yield from itertools.islice(padded, self.rank * share, (self.rank + 1) * share)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
         if callable(getattr(self.dataset._sampler, "set_epoch", None)):
             self.dataset._sampler.set_epoch(epoch)
-
-
-class TrainingBatches(DealtSampler):
-    """Deals the runs of samples that one device would have had as batches."""
-
-    def __init__(self, draw: Draw, stock: Any, batching: Batching) -> None:
-        super().__init__(draw, stock, shuffle=False, pads=True)
-        self._batching = batching
-
-    def __len__(self) -> int:
-        samples, size = len(self.dataset), self._batching.size
-        batches = samples // size if self._batching.drops_last else -(-samples // size)
-        mine = share_of(batches, self.rank, self.num_replicas, pads=True)
-        if not mine:
-            return 0
-        last = (self.rank + (mine - 1) * self.num_replicas) % batches  # a repeat, if it is past the end
-        return (mine - 1) * size + min(size, samples - last * size)
-
-    def __iter__(self) -> Iterator[Any]:
-        items, size = self.dataset.next_pass(), self._batching.size
-        batches: Iterator[list[Any]] = iter(lambda: list(itertools.islice(items, size)), [])
-        if self._batching.drops_last:
-            batches = (batch for batch in batches if len(batch) == size)
-        return itertools.chain.from_iterable(deal(batches, self.rank, self.num_replicas, pads=True))
-
-
-class EvaluationBatches(TrainingBatches):
-    """A repeated batch would distort a score. So the last round is split evenly, and has only stock's repeats."""
-
-    def __len__(self) -> int:
-        return DealtSampler.__len__(self)
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.dataset.is_endless:
-            return super().__iter__()
-        items, rank, ranks = list(self.dataset.next_pass()), self.rank, self.num_replicas
-        if all(type(each) is int for each in items) and items == sorted(set(items)):  # as with `shuffle=False`
-            return deal(iter(items), rank, ranks, pads=True)
-        size = self._batching.size
-        rest = len(items) % (ranks * size)
-        whole = len(items) - rest
-        mine = [each for start in range(rank * size, whole, ranks * size) for each in items[start : start + size]]
-        start = whole + sum(share_of(rest, earlier, ranks) for earlier in range(rank))
-        mine += items[start : start + share_of(rest, rank, ranks)]
-        if 0 < rest % ranks <= rank:
-            mine.append(items[(rank - rest % ranks) % len(items)])
-        return iter(mine)
 
 
 class _StandIn:
@@ -102,7 +54,7 @@ class _StandIn:
 
 
 class DealtBatches(_StandIn, Dealer):
-    """Whole batches go to the ranks in turn."""
+    """Gives whole batches to the ranks in turn. A last round that is short is filled up from the first."""
 
     def __init__(self, draw: Draw, rank: int, size: int, pads: bool) -> None:
         self._sampler, self.rank, self.num_replicas = draw._sampler, rank, size
@@ -116,7 +68,15 @@ class DealtBatches(_StandIn, Dealer):
 
     def deal(self, pads: bool) -> Iterator[Any]:
         # A generator, because a loader with workers asks for two iterators and uses the second.
-        yield from deal(self._draw.next_pass(), self.rank, self.num_replicas, pads)
+        first, count = [], 0
+        for count, batch in enumerate(self._draw.next_pass(), 1):
+            if count <= self.rank:
+                first.append(copy.copy(batch))  # a sampler may fill one list again and again
+            if (count - 1) % self.num_replicas == self.rank:
+                yield batch
+        rest = count % self.num_replicas
+        if pads and 0 < rest <= self.rank:
+            yield first[(self.rank - rest) % len(first)]
 
 
 class Unpadded(_StandIn):
@@ -142,13 +102,8 @@ def share_of(count: int, rank: int, size: int, pads: bool = False) -> int:
     return len(range(0 if pads else rank, count, size))
 
 
-def deal(items: Iterator[Any], rank: int, size: int, pads: bool) -> Iterator[Any]:
-    """Every `size`th item. A last round that is short is filled up from the first, as DistributedSampler does."""
-    first = hand = list(itertools.islice(items, size))
-    while len(hand) == size:
-        yield hand[rank]
-        hand = list(itertools.islice(items, size))
-    if rank < len(hand):
-        yield hand[rank]
-    elif hand and pads:
-        yield first[(rank - len(hand)) % len(first)]
+def draw_of(sampler: Any) -> Draw | None:
+    """Return the draw that this sampler deals, if it is one of ours or Lightning's wrapper around one."""
+    fields = getattr(sampler, "__dict__", {})
+    draw = fields.get("_draw", fields.get("dataset"))
+    return draw if isinstance(draw, Draw) else None

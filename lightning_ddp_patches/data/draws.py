@@ -1,200 +1,145 @@
-"""One draw of a user's sampler that all ranks share. Each draws it for itself, from rank 0's random states."""
+"""A user's sampler, drawn alike on all ranks. Each draws for itself, and no index is ever sent.
+
+That needs one random state. The ranks compare theirs at a meeting point before the draw. Where they differ, the draw
+gets a state of its own, which follows from rank 0's.
+"""
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import itertools
-import pickle
-import zlib
-from collections import deque
-from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional
-
-import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+import threading
+from typing import Any, Iterator
 
 from ..fit.fit import note_change
-from ..patching.messages import warn
-from ..ranks.collectives import Alike
-from ..ranks.coordinator import Coordinator
-from ..ranks.masks import members_of
-from ..ranks.positions import StepId, Topic
-from ..ranks.tallies import tallies_of
-from .loaders import is_torchs_random, iterates_as, length_of, twin_of
-from .random_streams import States, draw_from_each_global
-from .trials import key_of, spare, streams_of
-
-FindCoordinator = Callable[[], Optional[Coordinator]]
+from ..ranks.collectives import Ranks, digest_of
+from .loaders import key_of, length_of, numbers_in
+from .random_streams import GLOBAL_STREAMS, RandomStreams, States, digests_of, seeded_states
 
 _LONGEST_LIST = 1_000_000  # unless the data set is about as long
 _ITEMS_COMPARED = 1024
-_ITEMS_AT_A_TIME = 256  # of a sampler that has no length
+_ITEMS_AT_A_TIME = 256  # of a sampler that is endless
 
 
-class _DrawVote(NamedTuple):
-    items: Alike
-    needed_shared_states: int = 0
-    is_random: int = 0
+class Draw:
+    """It has the methods of the object in which Lightning's own wrapper keeps a sampler's items."""
 
-
-class Draw(List[Any]):
-    """The epoch's items, after `reset`. It stands where Lightning's wrapper keeps its own list of them."""
-
-    def __init__(
-        self,
-        sampler: Any,
-        dataset: Any,
-        find_coordinator: FindCoordinator,
-        is_training: bool,
-        stock_draws: bool,
-        are_batches: bool = False,
-    ) -> None:
-        super().__init__()
-        self.change: str | None = None  # how stock would have dealt it otherwise
-        self._are_batches = are_batches
-        self._sampler, self._dataset_size = sampler, length_of(dataset)
-        self._find_coordinator, self._stock_draws = find_coordinator, stock_draws
-        self._is_training = is_training
-        self._subject = f"{type(sampler).__name__} {is_training}"
-        self._is_fixed = False  # an evaluation's order, which needed no random numbers and was alike on all ranks
-        # Of the last draw at which the ranks met:
-        self._met_at: StepId | None = None
-        self._before: States = {}
-        self._after: States = {}  # empty if the ranks' own states were as good
-
-    def __copy__(self) -> Draw:
-        """For a trial, which the other ranks have no part in."""
-        return Draw(self._sampler, range(self._dataset_size or 0), lambda: None, True, False, self._are_batches)
+    def __init__(self, sampler: Any, dataset: Any, is_training: bool, are_batches: bool = False) -> None:
+        self._sampler, self._dataset_size = sampler, length_of(dataset) or 0
+        self.is_training, self.are_batches = is_training, are_batches
+        self.change: str | None = None  # what the user will notice of how it is dealt
+        self.count = 0  # of draws
+        self.digest: int | None = None  # of the last, for the guard
+        self._items: list[Any] = []
+        self._states: States = {}  # that take the place of the global ones
+        self.differing: list[str] = []  # the global streams in which the ranks differed
+        self._begun: tuple[list[Any], Iterator[Any], Any] | None = None  # items, the rest, and the sampler's numbers
+        self._agreements = 0
 
     def __len__(self) -> int:
         return len(self._sampler)
 
+    def __getitem__(self, index: int) -> Any:
+        return self._items[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_begun": None}
+
     @property
     def is_endless(self) -> bool:
-        """Or as good as that, like the 1e10 samples with which people ask for an epoch that never ends."""
+        """Return True if it has no length, or one like the 1e10 with which people ask for an endless epoch."""
         count = length_of(self._sampler)
-        return count is None or count > max(_LONGEST_LIST, 10 * (self._dataset_size or 0))
+        return count is None or count > max(_LONGEST_LIST, 10 * self._dataset_size)
 
-    def next_pass(self) -> Iterator[Any]:
-        if self.is_endless:
-            return self._stream()
-        self.reset()
-        return iter(self)
+    @property
+    def is_lazy(self) -> bool:
+        """Return True if it is read as the loader reads it. A batch sampler may prepare each batch as it yields it."""
+        return self.are_batches or self.is_endless
+
+    def take_states(self, seed: int, differing: list[str]) -> None:
+        self._agreements += 1
+        self.differing = differing
+        # While a lazy draw goes on, the steps move each rank's own states.
+        names = GLOBAL_STREAMS if self.is_lazy else differing
+        if self._begun is None:
+            states = seeded_states(digest_of(repr((seed, self._agreements)).encode())) if names else {}
+            self._states = {name: state for name, state in states.items() if name in names}
 
     def reset(self) -> None:
-        self.clear()
-        self._note(self.change)
-        if self._is_fixed:
-            self.extend(self._sampler)
-            return
-        streams, coordinator = streams_of(self._sampler), self._find_coordinator()
-        own = streams.get()
-        agreed = (
-            agree_on_states(coordinator, own, (self._dataset_size, len(self)), self._subject) if coordinator else None
-        )
-        shared = dict((self._states_for_lone_draw(coordinator) if agreed is None else agreed) or own)
-        start, second_draw = dict(shared), _second_draw(self._sampler) if shared != own and self._stock_draws else None
-        with streams.swapped(shared):
-            self.extend(self._sampler)
-        used = [name for name in own if shared[name] != start.get(name, own[name])]
-        were_alike = all(start.get(name) == own[name] for name in used)
-        if were_alike:
-            streams.set({name: shared[name] for name in used})
-        elif second_draw:
-            second_draw()  # so that this rank's streams end where stock leaves them
-        if coordinator and agreed:
-            is_shared_needed = self._verify(coordinator, were_alike, is_random=bool(used))
-            self._met_at, self._before, self._after = coordinator.step, start, shared if is_shared_needed else {}
-        elif self._after:
-            self._after = shared
+        self._items = list(self.next_pass())
 
-    def _stream(self) -> Iterator[Any]:
-        """For a sampler that has no length, and may never end."""
-        streams, coordinator = streams_of(self._sampler), self._find_coordinator()
-        own = streams.get()
-        agreed = agree_on_states(coordinator, own, self._dataset_size, self._subject) if coordinator else None
-        shared, items = dict(agreed or self._after or own), None
-        self._after = shared
-        self._note(self.change or "was dealt from one stream")
-        draw_from_each_global()  # so that the next epoch starts from other states
-        while True:
-            with streams.swapped(shared):
-                items = items or (each for each in self._sampler)  # `islice` would call `__iter__` each time
-                chunk = list(itertools.islice(items, _ITEMS_AT_A_TIME))
-            streams.set({name: state for name, state in shared.items() if "." in name})  # the sampler's own
+    def begin(self, count: int | None) -> list[Any]:
+        """Start the next pass early, and return so many of its items. They are kept for that pass."""
+        items = self._draw()
+        first = list(itertools.islice(items, count))
+        self._begun = first, items, numbers_in(self._sampler)
+        return first
+
+    @property
+    def has_begun(self) -> bool:
+        return self._begun is not None
+
+    def next_pass(self) -> Iterator[Any]:
+        begun, self._begun = self._begun, None
+        self._note(self.change, "dealing")
+        if begun and begun[2] == numbers_in(self._sampler):  # so nobody has set another epoch since
+            return itertools.chain(*begun[:2])
+        return self._draw()
+
+    def _draw(self) -> Iterator[Any]:
+        self.count, self.digest = self.count + 1, None
+        # A thread that prefetches must not swap the global states while the steps use them.
+        is_on_main_thread = threading.current_thread() is threading.main_thread()
+        if self.is_endless or (self.are_batches and is_on_main_thread):
+            return self._draw_lazily()
+        with self._in_shared_states(with_note=True):
+            items = list(self._sampler)
+        self._keep_digest(items[:: len(items) // _ITEMS_COMPARED + 1])
+        return iter(items)
+
+    def _draw_lazily(self) -> Iterator[Any]:
+        items = (item for item in self._sampler)
+        for number in itertools.count():
+            with self._in_shared_states(with_note=number == 0):
+                chunk = list(itertools.islice(items, 1 if self.are_batches else min(1 + number, _ITEMS_AT_A_TIME)))
             if not chunk:
                 return
+            if number == 0:
+                self._keep_digest(chunk)
             yield from chunk
 
-    def _states_for_lone_draw(self, coordinator: Coordinator | None) -> States:
-        # A rank that had a look at its loader has met the others' real draw with that one.
-        return self._before if coordinator and coordinator.step == self._met_at else self._after
+    @contextlib.contextmanager
+    def _in_shared_states(self, with_note: bool) -> Iterator[None]:
+        def digests() -> dict[str, int]:
+            return digests_of({name: self._states[name] for name in self.differing if name in self._states})
 
-    def _verify(self, coordinator: Coordinator, were_alike: bool, is_random: bool) -> bool:
-        """Returns whether any rank's own states would have given another draw."""
-        vote = coordinator.vote(_DrawVote(digest_of(self), not were_alike, is_random))
-        if vote.items.is_unanimous:
-            self._is_fixed = not (self._is_training or vote.is_random)
-        elif not are_disjoint(coordinator, self, self._are_batches):  # it cannot be seeded
-            self[:] = coordinator.from_rank(0, self[:])
-        elif coordinator.rank == 0 and 2 * len(self) * coordinator.size > (self._dataset_size or 0):
-            warn(
-                f"{type(self._sampler).__name__} seems to give each rank a shard of its own, which is now sharded once "
-                "more. If so, set replace_sampler_ddp=False, or from Lightning 2.0 use_distributed_sampler=False."
+        before = digests() if with_note else None
+        with RandomStreams().swapped(self._states):
+            yield
+        if before and before != digests():
+            self._note(
+                "draws from a random state that differs between the ranks. On stock each takes its share of another "
+                "draw, which loses samples and repeats others. All drew from one state",
+                "states",
             )
-        if not self.change and (vote.needed_shared_states or not vote.items.is_unanimous):
-            self._note("drew differently on each rank, so all took their shares of rank 0's draw")
-        return bool(vote.needed_shared_states)
 
-    def _note(self, change: str | None) -> None:
+    def _keep_digest(self, items: list[Any]) -> None:
+        self.digest = digest_of(repr(key_of(items)).encode())
+
+    def _note(self, change: str | None, kind: str) -> None:
         if change:
-            stage = "training" if self._is_training else "evaluation"
-            note_change("samplers", f"in {stage}, {type(self._sampler).__name__} {change}", self._subject)
+            subject = f"in {'training' if self.is_training else 'evaluation'}, {type(self._sampler).__name__}"
+            note_change("samplers", f"{subject} {change}", f"{subject} {kind}")
 
 
-def agree_on_states(coordinator: Coordinator, own: States, sizes: Any, subject: str) -> States | None:
-    """Rank 0's. Empty if the ranks' sizes differ, so that each has data of its own. None if not all came."""
-    mine = tallies_of(sizes=zlib.crc32(repr(sizes).encode()), states=zlib.crc32(b"".join(own.values())))
-    answer = coordinator.ask(Topic.DRAW, subject, mine)
-    if not answer.all_came:
-        return None
-    if not answer.tallies["sizes"].is_unanimous:
-        return {}
-    return own if answer.tallies["states"].is_unanimous else coordinator.from_rank(0, own)
-
-
-def digest_of(items: list[Any]) -> Alike:
-    count = list.__len__(items)
-    return Alike.of((count, key_of(items[:: count // _ITEMS_COMPARED + 1])))
-
-
-def samples_in(items: list[Any], are_batches: bool) -> list[Hashable]:
-    keys = map(key_of, items)
-    return [each for key in keys for each in (key if are_batches and isinstance(key, tuple) else [key])]
-
-
-def are_disjoint(coordinator: Coordinator, items: list[Any], are_batches: bool) -> bool:
-    """A collective."""
-    batch_sizes = [length_of(each) or 1 for each in items] if are_batches else []
-    everyone = coordinator.gather((set(samples_in(items, are_batches)), max(batch_sizes, default=1)))
-    total = sum(len(each.value[0]) * len(members_of(each.ranks)) for each in everyone)
-    repeats = total - len(set().union(*(each.value[0] for each in everyone)))
-    largest = max(each.value[1] for each in everyone)
-    # Shards may be padded to one length.
-    return total > 0 and repeats <= (coordinator.size - 1) * largest and 4 * repeats < total
-
-
-def _second_draw(sampler: Any) -> Callable[[], object]:
-    """Uses up the random numbers that a draw would, as cheaply as we know how. Make it before the real draw."""
-    generator = getattr(sampler, "generator", None)
-    if iterates_as(sampler, SubsetRandomSampler):
-        return lambda: torch.randperm(len(sampler.indices), generator=generator)
-    if iterates_as(sampler, RandomSampler) and generator is None:
-        sampler = RandomSampler(range(1))  # it takes one seed, whatever its length
-    elif iterates_as(sampler, WeightedRandomSampler) and sampler.replacement and sampler.num_samples > 1:
-        # On the CPU it takes one number a sample, whatever the weights, and finding that among them is the slow part.
-        sampler = sampler if sampler.weights.is_cuda else twin_of(sampler, weights=sampler.weights.new_ones(1))
-    try:
-        twin = sampler if is_torchs_random(sampler) else spare(sampler)
-    except (TypeError, copy.Error, pickle.PicklingError):  # it holds a generator, say
-        return lambda: None
-    return lambda: deque(twin, maxlen=0)
+def agree_on_states(draws: list[Draw], ranks: Ranks) -> None:
+    """Give these draws one random state on all ranks. It is a collective if there are any."""
+    if not draws:
+        return
+    own = RandomStreams().digests()
+    digests = [own.get(name, 0) for name in GLOBAL_STREAMS]
+    own_seed = 0 if ranks.rank else digest_of(repr(digests).encode())
+    seed, *ends = ranks.highest([own_seed, *digests, *(-digest for digest in digests)])
+    differing = [name for name, highest, minus_lowest in zip(GLOBAL_STREAMS, ends, ends[3:]) if highest + minus_lowest]
+    for number, draw in enumerate(draws):
+        draw.take_states(int(seed) + number, differing)

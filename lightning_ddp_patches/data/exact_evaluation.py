@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from ..fit.fit import Fit, changes_of
-from ..fit.gathers import mismatch_before
 from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.messages import PREFIX
@@ -21,13 +20,16 @@ from ..patching.settings import ENABLE_VARIABLE
 from ..patching.targets import Target
 from ..patching.versions import Releases
 from ..patching.wrapping import Wraps
-from ..ranks.positions import Position, Topic
+from ..ranks.exchange import Tally, exchange
 from ..releases.lightning import Internals, fit_targets, world_size_of
-from ..releases.pytorch import name_of_buffer_broadcast
+from ..releases.pytorch import broadcasts_buffers, name_of_buffer_broadcast, name_of_buffer_switch
 from . import loaders
 from .dealing import DealtBatches, Unpadded
 from .loader_requests import LoaderRequest, changed, on_each_loader
 from .metric_lists import gather_uneven_lists
+from .nests import shapes_in
+
+_TOO_FEW = "there were fewer samples to predict than ranks. Stock would have crashed. Some ranks predicted nothing"
 
 
 class ExactEvaluation(Patch):
@@ -60,37 +62,38 @@ class ExactEvaluation(Patch):
     def on_evaluation_start(self) -> None:
         self._broadcast_buffers_once()
         if self.fit.can_talk and _has_left_out_repeats(self.fit.trainer):
-            self.note_change("the samples that even the ranks' shares out were not repeated")
-            progress = self.fit.coordinator.progress
-            self._during_evaluation.enter_context(changed(progress, "before_users_collective", self._before_gather))
+            self.note_change("stock would have counted some samples of an evaluation twice. They were not repeated")
+            if hasattr(self.fit.module, "all_gather") and self.fit.can_meet:
+                wraps = self._during_evaluation.enter_context(Wraps())
+                wraps.wrap(self.fit.module, "all_gather", self._all_gather)
 
-    def _before_gather(self, name: str, args: tuple[Any, ...]) -> None:
-        coordinator = self.fit.coordinator
-        mismatch = mismatch_before(name, args, coordinator)
-        if mismatch and mismatch.other_shapes:
-            others = " or ".join(mismatch.other_shapes)
-            fault = f"gathers or reduces a tensor of shape {mismatch.shapes} where another rank has {others}"
-        elif mismatch and coordinator.progress.is_among_batches and any(map(_has_no_batch_left, mismatch.absent)):
-            fault = "has a collective in a step for which another rank has no batch"
-        else:
-            return
+    def _all_gather(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Raise where the gather would abort or hang."""
+        if args[1:] or kwargs.get("group") is not None:
+            return wrapped(*args, **kwargs)
+        shapes = shapes_in(args[0] if args else kwargs.get("data"))
+        exchanged = exchange(self.fit.ranks, {("shapes", shapes): Tally.of(0)})
+        if exchanged.were_alike:
+            return wrapped(*args, **kwargs)
+        others = " or ".join(key[1] for key in exchanged.tallies if key[0] == "shapes" and key[1] != shapes)
+        fault = f"gathers {shapes} where another rank has {others or 'no batch'}"
         raise RuntimeError(
-            f"{PREFIX}exact_evaluation leaves the ranks with different numbers of samples, and rank {coordinator.rank} "
-            f"{fault}. Gather once at the epoch's end with torch.distributed.all_gather_object, or use torchmetrics, "
-            f"or take exact_evaluation out of {ENABLE_VARIABLE}."
+            f"{PREFIX}exact_evaluation leaves the ranks with different numbers of samples, and rank "
+            f"{self.fit.ranks.rank} {fault}. Gather once at the epoch's end with torch.distributed.all_gather_object, "
+            f"or use torchmetrics, or take exact_evaluation out of {ENABLE_VARIABLE}."
         )
 
     def _broadcast_buffers_once(self) -> None:
         wrapper = self.fit.wrapper
-        if wrapper is None or not wrapper.broadcast_buffers or next(wrapper.module.buffers(), None) is None:
+        if wrapper is None or not broadcasts_buffers(wrapper) or next(wrapper.module.buffers(), None) is None:
             return
-        if self.fit.can_talk and self.fit.coordinator.ask(Topic.EVALUATION_START).all_came:
+        if self.fit.can_meet:
             if wrapper.require_forward_param_sync:
                 with torch.no_grad():
                     getattr(wrapper, name_of_buffer_broadcast(wrapper))()
             # As a first forward would leave it. Lightning's own wrapper broadcasts at every forward.
             wrapper.require_forward_param_sync = type(wrapper).__name__ == "LightningDistributedDataParallel"
-            self._during_evaluation.enter_context(changed(wrapper, "broadcast_buffers", False))
+            self._during_evaluation.enter_context(changed(wrapper, name_of_buffer_switch(wrapper), False))
 
     @override
     def on_evaluation_end(self) -> None:
@@ -99,11 +102,7 @@ class ExactEvaluation(Patch):
 
 def _has_left_out_repeats(trainer: Any) -> bool:
     leaves = loaders.loaders_in(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
-    return any(isinstance(each, Unpadded) for loader in leaves for each in loaders.samplers_in(loader))
-
-
-def _has_no_batch_left(position: Position) -> bool:
-    return position.question is not None and position.question.topic is Topic.EPOCH_VALUES
+    return any(isinstance(sampler, Unpadded) for loader in leaves for sampler in loaders.samplers_in(loader))
 
 
 def _without_repeats(request: LoaderRequest, loader: Any) -> Any:
@@ -113,7 +112,7 @@ def _without_repeats(request: LoaderRequest, loader: Any) -> Any:
     is_plain = loaders.is_plain(loader.sampler, loader.dataset) and not loaders.has_own_batches(loader)
     if request.is_predicting and request.lightning_shards and is_plain and 0 < len(loader.dataset) < size:
         # Lightning's sampler for predictions does not pad, but refuses a rank with nothing.
-        changes_of(request.trainer).note("exact_evaluation", "some ranks predicted nothing", "prediction")
+        changes_of(request.trainer).note("exact_evaluation", _TOO_FEW, "prediction")
         sampler = Unpadded(DistributedSampler(loader.dataset, size, rank, shuffle=False))
         batches = loader.batch_sampler and BatchSampler(sampler, loader.batch_size, drop_last=False)
         return request.unsharded(loaders.twin_of(loader, sampler=sampler, batch_sampler=batches))
@@ -122,15 +121,12 @@ def _without_repeats(request: LoaderRequest, loader: Any) -> Any:
 
 
 def _unpadded(holder: Any) -> Any:
-    """Itself, if nothing in it pads."""
-    if isinstance(holder, Unpadded):
-        return holder
-    if isinstance(holder, DealtBatches):
-        return holder if loaders.length_of(holder) is None else Unpadded(holder)
-    if isinstance(holder, DistributedSampler):
-        return Unpadded(holder) if loaders.repeats_of(holder) else holder
-    inner = {id(each) for each in loaders.inner_samplers(holder)}
-    fields = {name: each for name, each in loaders.fields_of(holder).items() if id(each) in inner}
-    changes = {name: _unpadded(each) for name, each in fields.items()}
-    is_same = all(changes[name] is fields[name] for name in fields)
-    return holder if is_same else loaders.twin_of(holder, **changes)
+    """Return a twin of a loader in which no sampler pads, or the loader itself if none does."""
+    for sampler in loaders.samplers_in(holder):
+        if isinstance(sampler, Unpadded):
+            return holder
+        if isinstance(sampler, DealtBatches) and sampler.num_replicas > 1 and loaders.length_of(sampler) is not None:
+            return loaders.with_replaced(holder, sampler, Unpadded(sampler))
+        if isinstance(sampler, DistributedSampler) and loaders.repeats_of(sampler):
+            return loaders.with_replaced(holder, sampler, Unpadded(sampler))
+    return holder

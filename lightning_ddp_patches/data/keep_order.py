@@ -16,6 +16,8 @@ from ..releases.lightning import Internals
 from . import loaders
 from .loader_requests import LoaderRequest, on_each_loader
 
+_KEPT = "stock would have shuffled a loader that has shuffle=False. It kept its order"
+
 
 class KeepOrder(Patch):
     name = "keep_order"
@@ -40,6 +42,6 @@ def _in_order(request: LoaderRequest, loader: Any) -> Any:
     if loaders.iterates_as(order, SequentialSampler) or is_unshuffled_shard:
         for sampler in loaders.samplers_in(result):
             if isinstance(sampler, DistributedSampler) and sampler.shuffle:
-                changes_of(request.trainer).note("keep_order", "a loader with shuffle=False was not shuffled")
+                changes_of(request.trainer).note("keep_order", _KEPT)
                 sampler.shuffle = False
     return result

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import operator
+import pickle
 from types import MemberDescriptorType
-from typing import Any, Iterator, Mapping
+from typing import Any, Hashable, Iterator, Mapping
 
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler
@@ -126,6 +129,41 @@ def twin_of(original: Any, **changes: Any) -> Any:
     if isinstance(twin, DataLoader):
         vars(twin)["_iterator"] = None  # its persistent workers
     return twin
+
+
+def with_replaced(holder: Any, old: Any, new: Any) -> Any:
+    """Return a twin of a loader or a sampler that draws from `new` wherever it drew from `old`."""
+    if holder is old:
+        return new
+    inner = {id(sampler) for sampler in inner_samplers(holder)}
+    fields = {name: value for name, value in fields_of(holder).items() if id(value) in inner and value is not holder}
+    changes = {name: with_replaced(value, old, new) for name, value in fields.items()}
+    return holder if all(changes[name] is fields[name] for name in fields) else twin_of(holder, **changes)
+
+
+def numbers_in(sampler: Any) -> dict[tuple[int, str], int]:
+    """Return the whole numbers among the attributes of a sampler and of those inside it, by depth and name."""
+    return {
+        (depth, name): value
+        for depth, holder in enumerate([sampler, *samplers_in(sampler)])
+        for name, value in fields_of(holder).items()
+        if type(value) is int
+    }
+
+
+def key_of(index: Any) -> Hashable:
+    """Return something that is equal on every rank for equal indices, which can be any key that a data set takes."""
+    if type(index) in (int, str, bytes):
+        return index  # type: ignore[no-any-return]
+    if hasattr(index, "tolist"):
+        return key_of(index.tolist())
+    if isinstance(index, (list, tuple)):
+        return tuple(map(key_of, index))
+    with contextlib.suppress(TypeError):
+        return operator.index(index)
+    with contextlib.suppress(Exception):
+        return pickle.dumps(index)
+    return repr(index)
 
 
 def repeats_of(sampler: Any) -> int:

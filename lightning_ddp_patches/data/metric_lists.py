@@ -10,8 +10,9 @@ import torch
 
 from ..fit.fit import Fit
 from ..patching.wrapping import Wraps
-from ..ranks.masks import members_of
 from .loader_requests import changed
+
+_UNEQUAL = "has lists of unequal length on the ranks, on which torchmetrics hangs. They were gathered whole"
 
 
 def gather_uneven_lists(fit: Fit, wraps: Wraps) -> None:
@@ -21,10 +22,10 @@ def gather_uneven_lists(fit: Fit, wraps: Wraps) -> None:
         if not lists or has_own_group or not fit.can_talk:
             return wrapped(*args, **kwargs)
         lengths = [_gathers_of(items, metric._reductions[name]) for name, items in lists.items()]
-        if len(fit.coordinator.gather(lengths)) == 1:
+        if fit.ranks.are_equal(lengths):
             return wrapped(*args, **kwargs)
-        fit.changes.note("exact_evaluation", f"{type(metric).__name__} gathered lists of unequal length", "lists")
-        others = {name: each for name, each in metric._reductions.items() if name not in lists}
+        fit.changes.note("exact_evaluation", f"{type(metric).__name__} {_UNEQUAL}", "lists")
+        others = {name: reduction for name, reduction in metric._reductions.items() if name not in lists}
         with changed(metric, "_reductions", others):
             wrapped(*args, **kwargs)
         for name, items in lists.items():
@@ -48,9 +49,7 @@ def _joins_lists() -> bool:
 
 
 def _of_all_ranks(items: list[Any], fit: Fit) -> list[Any]:
-    """In torchmetrics' order: each rank's first, then each rank's second."""
-    held = fit.coordinator.gather([each.detach().cpu().clone() if torch.is_tensor(each) else each for each in items])
-    by_rank = {rank: each.value for each in held for rank in members_of(each.ranks)}
-    rounds = itertools.zip_longest(*(by_rank[rank] for rank in sorted(by_rank)))
-    found = [each for one_round in rounds for each in one_round if each is not None]
-    return [each.to(fit.device) if torch.is_tensor(each) else each for each in found]
+    """Return them in torchmetrics' order: each rank's first, then each rank's second."""
+    of_ranks = fit.ranks.gather([item.detach().cpu().clone() if torch.is_tensor(item) else item for item in items])
+    found = [item for one_round in itertools.zip_longest(*of_ranks) for item in one_round if item is not None]
+    return [item.to(fit.device) if torch.is_tensor(item) else item for item in found]

@@ -1,8 +1,9 @@
-"""The states of the random number generators that a process, or a sampler, draws from."""
+"""The states of the global random number generators."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import pickle
 import random
 import sys
@@ -10,14 +11,16 @@ from typing import Any, Dict, Iterable, Iterator
 
 import torch
 
+from ..ranks.collectives import digest_of
 from .loaders import fields_of
 
-States = Dict[str, bytes]
+GLOBAL_STREAMS = ("torch", "random", "numpy")
+States = Dict[str, Any]  # by the generator's name
 
 
 class RandomStreams:
     def __init__(self, holders: Iterable[Any] = (), with_cuda: bool = False) -> None:
-        """The global generators, and those among the attributes of `holders`."""
+        """Take the global generators, and those among the attributes of `holders`."""
         self.generators: dict[str, Any] = {"torch": torch.default_generator, "random": random}
         kinds: tuple[type, ...] = (torch.Generator, random.Random)
         numpy = sys.modules.get("numpy.random")
@@ -38,43 +41,52 @@ class RandomStreams:
         for name in states.keys() & self.generators.keys():
             _set_state(self.generators[name], states[name])
 
+    def digests(self) -> dict[str, int]:
+        return digests_of(self.get())
+
     @contextlib.contextmanager
     def swapped(self, states: States) -> Iterator[None]:
-        """Draw from `states`, which move on, and leave the generators as they were."""
-        own = self.get()
+        """Draw from `states`, which move on, and leave their generators as they were."""
+        own = {name: _get_state(self.generators[name]) for name in states}
         self.set(states)
         try:
             yield
         finally:
-            states.update(self.get())
+            states.update({name: _get_state(self.generators[name]) for name in states})
             self.set(own)
 
 
-def _get_state(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return bytes(generator.get_state().tolist())
-    if type(generator).__name__ == "Generator":
-        return pickle.dumps(generator.bit_generator.state)
-    return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state())
+def digests_of(states: States) -> dict[str, int]:
+    return {name: digest_of(_bytes_of(state)) for name, state in states.items()}
 
 
-def _set_state(generator: Any, state: bytes) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
-    elif type(generator).__name__ == "Generator":
-        generator.bit_generator.state = pickle.loads(state)
-    else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(pickle.loads(state))
+def seeded_states(seed: int) -> States:
+    """Return the states that the global generators would have after being given this seed."""
+    states = {"torch": torch.Generator().manual_seed(seed).get_state(), "random": random.Random(seed).getstate()}
+    numpy = sys.modules.get("numpy.random")
+    return {**states, "numpy": numpy.RandomState(seed % 2**32).get_state()} if numpy else states
 
 
 def draw_from_each_global() -> list[float]:
-    """Of torch, `random` and numpy."""
+    """Return a number from each of torch, `random` and numpy."""
     numpy = sys.modules.get("numpy.random")
     return [torch.rand((), dtype=torch.float64, device="cpu").item(), random.random(), numpy.rand() if numpy else 0.0]
 
 
-def seed_globals(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed(seed)
+def _bytes_of(state: Any) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel()) if torch.is_tensor(state) else pickle.dumps(state)
+
+
+def _get_state(generator: Any) -> Any:
+    if hasattr(type(generator), "bit_generator"):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if hasattr(type(generator), "bit_generator"):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

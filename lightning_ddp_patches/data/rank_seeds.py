@@ -60,7 +60,7 @@ class RankSeeds(Patch):
         if self._has_parted or world_size_of(fit.trainer) == 1:
             return
         self._has_parted = True
-        self.note_change("each rank and each loader worker got a random stream of its own")
+        self.note_change("each rank and each loader worker got a random stream of its own, which on stock they share")
         streams, seeds = RandomStreams(with_cuda=True), draw_from_each_global()
         shared = streams.get()
 

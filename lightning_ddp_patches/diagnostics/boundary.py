@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from ..fit.listener import FitListener
 from ..patching.messages import log
-from ..ranks.waiting import TimedOut
 from .verdict import FatalFinding, Verdict
 
 _Listener = TypeVar("_Listener", bound=FitListener)
@@ -21,7 +20,7 @@ class Boundary:
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
         # A warning raises only if the user has asked for that.
-        if not isinstance(error, Exception) or isinstance(error, (FatalFinding, TimedOut, Warning)):
+        if not isinstance(error, Exception) or isinstance(error, (FatalFinding, Warning)):
             return False
         log.debug("the check %s has failed", self._code, exc_info=error)
         self._verdict.note_failure(self._code, repr(error)[:200])

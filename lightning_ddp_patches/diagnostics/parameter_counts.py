@@ -7,11 +7,8 @@ from typing import Any
 
 from ..fit.fit import identity, running_fits, unwrap_optimizer
 from ..fit.listener import FitListener, override
-from ..gradients.engines.engine import Averaged
-from ..ranks.masks import members_of
-from ..ranks.positions import Topic
-from ..tensors.checksum import checksum
-from ..tensors.parameters import accumulator_of, can_have_gradient, parameters_of
+from ..gradients.parameters import accumulator_of, can_have_gradient, parameters_of
+from ..ranks.checksum import checksum
 
 
 class ParameterCounts(FitListener):
@@ -24,7 +21,7 @@ class ParameterCounts(FitListener):
         self._this_step: set[int] = set()
         self._hooks: list[Any] = []
         fit = running_fits.get(identity(trainer))
-        self._fit = fit if fit and hasattr(fit, "coordinator") else None
+        self._fit = fit if fit and fit.has_met else None
 
     def start(self) -> None:
         if self._fit:
@@ -35,10 +32,11 @@ class ParameterCounts(FitListener):
             self._hooks.append((node, node.register_hook(partial(self._on_gradient, parameter))))
 
     @override
-    def on_gradients_averaged(self, averaged: Averaged) -> None:
-        if self._fit and self._fit.driver:
-            parameters = self._fit.driver.engine.index.parameters
-            self._this_step.update(id(parameters[slot]) for slot in members_of(averaged.mask))
+    def on_gradients_averaged(self) -> None:
+        for parameter in self._fit.averager.parameters if self._fit and self._fit.averager else ():
+            gradient = None if id(parameter) in self._this_step else parameter.grad
+            if gradient is not None and not gradient.is_sparse and gradient.ne(0).any():  # another rank's
+                self._this_step.add(id(parameter))
 
     def end_step(self) -> None:
         self._steps += 1
@@ -50,10 +48,9 @@ class ParameterCounts(FitListener):
         self._unhook()
         mine = {name: (self._counts[id(each)], checksum(each), True) for name, each in self._parameters.items()}
         everyone = None
-        if self._fit and not self._fit.is_interrupted:
-            coordinator = self._fit.coordinator
-            if coordinator.ask(Topic.REPORT).all_came:
-                everyone = reduce(_merge, (each.value for each in coordinator.gather(mine)))
+        fit = self._fit
+        if fit and fit.can_talk and "ParameterReport" in fit.shared_callbacks and not fit.is_interrupted:
+            everyone = reduce(_merge, fit.ranks.gather(mine))
         owners: dict[int, list[str]] = {}
         for number, optimizer in enumerate(map(unwrap_optimizer, self._trainer.optimizers)):
             for parameter in parameters_of(optimizer):

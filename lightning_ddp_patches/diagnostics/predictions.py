@@ -6,14 +6,14 @@ import zlib
 from typing import Any
 
 from ..data import loaders
-from ..data.trials import streams_of
+from ..data.random_streams import RandomStreams
 from ..fit.fit import Fit
 from ..fit.listener import override
 from ..metrics.logbook import arguments_of, batch_size_of
 from ..patching.messages import first_few
-from ..ranks.positions import Topic
-from ..ranks.tallies import portable, tallies_of
-from .checks.check import Check
+from ..ranks.exchange import portable
+from .checks.check import Holders, PostedCheck, differing
+from .posts import Posts
 from .verdict import Verdict
 
 # The check whose finding tells of each patch. The others in `_FORESEEN` need no check, or have this one.
@@ -25,14 +25,14 @@ _CHECK_OF_PATCH = {
     "rank_seeds": "same-random-numbers",
     "exact_evaluation": "padded-evaluation",
 }
-_FORESEEN = ("samplers", "logged_values", "uneven_inputs")
+_FORESEEN = ("logged_values", "uneven_inputs")
 
 
-class Predictions(Check):
+class Predictions(PostedCheck):
     code = "would-change"
 
-    def __init__(self, fit: Fit, verdict: Verdict) -> None:
-        super().__init__(fit, verdict)
+    def __init__(self, fit: Fit, verdict: Verdict, posts: Posts) -> None:
+        super().__init__(fit, verdict, posts)
         self._keys: dict[tuple[bool, str], None] = {}  # with sync_dist, in the order in which they first came
         self._sequence = self._weights = 0  # digests of the keys that are reduced at once, and of the batch sizes
         self._batch_size = 1
@@ -49,29 +49,17 @@ class Predictions(Check):
     @override
     def on_epoch_start(self) -> None:
         trainer = self.fit.trainer
-        wrappers = [
-            each for loader in loaders.loaders_in(trainer.train_dataloader) for each in loaders.samplers_in(loader)
-        ]
-        sampled = [each for each in map(loaders.wrapped_sampler, wrappers) if loaders.is_torchs_random(each)]
-        states = [streams_of(each).get() for each in sampled]
-        seeds = zlib.crc32(b"".join(each.get("0.generator", each["torch"]) for each in states))
-        differing = self._differing(seeds=seeds, length=trainer.num_training_batches)
-        if "seeds" in differing:
-            self.fit.changes.note("samplers", "the ranks would share one draw, where each slices its own", "seeds")
-        if "length" in differing:
-            self.fit.changes.note("uneven_inputs", "the ranks' loaders differ in length, and may be evened out")
+        leaves = loaders.loaders_in(trainer.train_dataloader)
+        wrapped = [loaders.wrapped_sampler(sampler) for loader in leaves for sampler in loaders.samplers_in(loader)]
+        is_sliced = any(loaders.is_torchs_random(sampler) and sampler.generator is None for sampler in wrapped)
+        state = RandomStreams().digests()["torch"] if is_sliced else 0
+        self.compare([("state", state), ("length", trainer.num_training_batches)], self._judge)
 
     @override
     def on_epoch_done(self) -> None:
         order = zlib.crc32(repr(list(self._keys)).encode(), self._sequence)
-        differing = self._differing(order=order, weights=self._weights)
+        self.compare([("order", order), ("weights", self._weights)], self._judge)
         self._sequence = self._weights = 0
-        names = first_few(sorted({name for _, name in self._keys}))
-        if "order" in differing:
-            what = f"the ranks log other keys, or in other orders, and stock pairs them by position: {names}"
-            self.fit.changes.note("logged_values", what, "order")
-        elif "weights" in differing:
-            self.fit.changes.note("logged_values", f"the ranks' unequal batches would be weighed in {names}", "sizes")
 
     on_evaluation_end = on_epoch_done
 
@@ -80,9 +68,19 @@ class Predictions(Check):
         checked = [patch for patch, code in _CHECK_OF_PATCH.items() if code in self.verdict.checked]
         self.verdict.foreseen.update(_FORESEEN, checked)
 
-    def _differing(self, **numbers: float) -> list[str]:
-        answer = self.fit.coordinator.ask(Topic.REPORT, tuple(numbers), tallies_of(**numbers))
-        return [name for name, each in answer.tallies.items() if not each.is_unanimous]
+    def _judge(self, holders: Holders) -> None:
+        found, note = differing(holders), self.fit.changes.note
+        names = first_few(sorted({name for _, name in self._keys}))
+        if "state" in found:
+            note("samplers", "the ranks would share one draw, where each slices its own", "state")
+        if "length" in found:
+            note("uneven_inputs", "the ranks' loaders differ in length, and may be evened out")
+        if "order" in found:
+            note(
+                "logged_values", f"the ranks log other keys, or in other orders, which stock mixes up: {names}", "order"
+            )
+        elif "weights" in found:
+            note("logged_values", f"the ranks' unequal batches would be weighed in {names}", "sizes")
 
     def _record(self, wrapped: Any, holder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.boundary:

@@ -7,6 +7,8 @@ _PATCH_OF_ERROR = {
     "has parameters that were not used in producing the loss": "rebuild_buckets",
     "returning None in distributed training is not supported": "skipped_batch",
     "expect_autograd_hooks_": "static_graph",
+    "You seem to have configured a sampler in your DataLoader": "samplers",
+    "inject a (distributed) sampler": "samplers",
 }
 _MARKED_TWICE = "Expected to mark a variable ready only once"
 

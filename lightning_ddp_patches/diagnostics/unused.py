@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import torch
+
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
-from ..gradients.engines.engine import Engine
+from ..gradients.averager import Averager
 from ..patching.messages import first_few, warn
-from ..ranks.masks import mask_of, members_of
-from ..releases.pytorch import is_static
 from .parameter_counts import ParameterCounts
 
 _STEPS = 300
@@ -16,47 +16,40 @@ _STEPS = 300
 class UnusedParameters(FitListener):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._watched = 0  # a mask of slots, until the report
+        self._unused: list[torch.Tensor] = []  # so far, until the report
         self._steps = 0
 
     @override
-    def on_engine_installed(self, engine: Engine) -> None:
+    def on_averager_installed(self, averager: Averager) -> None:
         fit = self._fit
         has_report = any(isinstance(listener, ParameterCounts) for listener in fit.listeners)
-        stock_tolerates = fit.wrapper.find_unused_parameters or is_static(fit.wrapper)
-        is_wanted = not (self._steps or has_report or stock_tolerates) and fit.trainer.is_global_zero
-        self._watched = mask_of(engine.index.parameters) if is_wanted else 0
+        stock_tolerates = averager.stock_finds_unused or averager.was_static
+        if not (self._steps or has_report or stock_tolerates) and fit.trainer.is_global_zero:
+            self._unused = averager.parameters
+
+    @override
+    def on_gradients_averaged(self) -> None:
+        self._unused = [parameter for parameter in self._unused if parameter.grad is None]
+
+    on_local_backward = on_gradients_averaged
 
     @override
     def on_batch_end(self) -> None:
         self._steps += 1
         if self._steps >= _STEPS:
-            self._report()
-        if not self._watched:
-            self._fit.stop_telling(self.on_batch_end)
+            self.on_epoch_done()
+        if not self._unused:
+            self._fit.stop_telling(self.on_batch_end, self.on_gradients_averaged)
 
     @override
-    def on_epoch_end(self) -> None:
-        self._report()
-
-    @override
-    def on_epoch_start(self) -> None:
-        self._report()
-
-    @override
-    def on_train_end(self) -> None:
-        self._report()
-
-    def _report(self) -> None:
-        driver = self._fit.driver
+    def on_epoch_done(self) -> None:
+        averager = self._fit.averager
         # During a long accumulation nothing is known of the other ranks yet.
-        if not self._watched or not driver or not driver.engine.index.ever_averaged:
+        if not (self._unused and averager and averager.reductions):
             return
-        engine, watched, self._watched = driver.engine, self._watched, 0
-        slots = members_of(watched & ~engine.index.ever_averaged & ~mask_of(engine.local.slots()))
-        unused = {id(engine.index.parameters[slot]) for slot in slots}
+        unused, self._unused = set(map(id, self._unused)), []
         named = self._fit.module.named_parameters()
-        names = [name for name, each in named if id(each) in unused and each.requires_grad and each.grad is None]
+        names = [name for name, parameter in named if id(parameter) in unused and parameter.requires_grad]
         if names:
             warn(
                 f"these trainable parameters got no gradient on any rank in the first {self._steps} steps: "

@@ -27,13 +27,16 @@ Entries = Dict[Tuple[str, str], Change]  # by patch and kind
 class Changes:
     def __init__(self) -> None:
         self.entries: Entries = {}
-        self.on_first: Callable[[Change], None] | None = None  # of each patch
+        self.on_first: Callable[[Change, bool], None] | None = None  # of each kind, and whether it is its patch's first
 
     def note(self, patch: str, what: str, kind: str = "") -> None:
         """Changes of one `kind`, such as a logged key, are counted together."""
         key = self._key(patch, kind)
         known = self.entries.get(key)
         self._put(key, known._replace(times=known.times + 1) if known else Change(patch, what))
+
+    def has(self, patch: str, kind: str) -> bool:
+        return self._key(patch, kind) in self.entries
 
     def merge(self, of_another_rank: Entries) -> None:
         for (patch, kind), change in of_another_rank.items():
@@ -46,7 +49,8 @@ class Changes:
         return patch, _OTHERS if is_full else kind
 
     def _put(self, key: tuple[str, str], change: Change) -> None:
-        is_first = key not in self.entries and all(patch != change.patch for patch, _ in self.entries)
+        is_new = key not in self.entries
+        is_first_of_patch = is_new and all(patch != change.patch for patch, _ in self.entries)
         self.entries[key] = change
-        if is_first and self.on_first:
-            self.on_first(change)
+        if is_new and self.on_first:
+            self.on_first(change, is_first_of_patch)

@@ -7,34 +7,39 @@ import os
 import sys
 import threading
 import weakref
-from collections import Counter
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..patching.messages import PREFIX
-from ..patching.settings import FULL_ENGINE, Settings
+from ..patching.settings import Settings
 from ..patching.targets import Method, Target
 from ..patching.wrapping import Wrapper, Wraps
-from ..ranks.coordinator import Coordinator
-from ..ranks.mailbox import Mailbox
+from ..ranks.collectives import Ranks
 from ..releases.lightning import Internals, module_of, world_size_of
-from ..releases.pytorch import is_joining, store_of
+from ..releases.pytorch import default_group
 from .changes import Changes
 from .listener import FitListener, all_of
+from .run import Run
 
 if TYPE_CHECKING:
-    from ..gradients.engines.autograd_hook import Driver
+    from ..gradients.averager import Averager
+    from .meetings import Meetings
 
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
-_SHARDED = ("Sharded", "DeepSpeed", "FSDP")
+_SHARDED = ("Sharded", "DeepSpeed", "FSDP", "ModelParallel")
+_USERS_HOOKS = {
+    *("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
+    *("training_epoch_end", "validation_epoch_end", "test_epoch_end", "on_epoch_end"),
+    *("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end"),
+}
 
 running_fits: dict[int, Fit] = {}  # by `identity`
 _changes_before_fit: weakref.WeakKeyDictionary[Any, Changes] = weakref.WeakKeyDictionary()  # by trainer
-_mailboxes: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()  # so far, by group and name
+_changes_of_no_run = Changes()  # as while DDP is being built. The next run takes them
+other_runs: list[Run] = []  # under Fabric
 
 
 def identity(trainer: Any) -> int:
@@ -73,18 +78,17 @@ class Setup(NamedTuple):
     patches_when_on: list[str]  # the same, but in an audit those that would be
 
 
-class Fit:
-    coordinator: Coordinator  # once the ranks have met
+class Fit(Run):
+    ranks: Ranks  # once they have met
 
     def __init__(self, trainer: Any, setup: Setup, trains: bool) -> None:
-        self.package, self.internals, settings, self.patches, self.patches_when_on = setup
-        self.trainer, self.trains, self.mode = trainer, trains, settings.mode
-        self.may_raise = settings.mode in ("strict", "audit")  # where `on` warns
-        self.changes = _changes_before_fit.pop(trainer, Changes())
-        self.left_stock: str | None = None  # why no patch acts in it
-        self.used_full_engine = False
-        self.has_no_loss = False  # in this batch, for a reason that a patch has noted
-        self.wants_full_engine = FULL_ENGINE in settings.enabled
+        super().__init__(setup.package, setup.settings, trainer.global_rank, world_size_of(trainer), trains)
+        self.trainer, self.internals = trainer, setup.internals
+        self.patches, self.patches_when_on = setup.patches, setup.patches_when_on
+        self.noun = "this fit" if trains else "this evaluation"
+        self.changes = _changes_before_fit.pop(trainer, self.changes)
+        self.changes.merge(_changes_of_no_run.entries)
+        _changes_of_no_run.entries.clear()
         self.has_met: bool | None = None  # None until the ranks have tried to
         self._home = (os.getpid(), threading.get_ident())
         # Lightning finds these anew each time, which is too slow for every step.
@@ -93,11 +97,29 @@ class Fit:
         self.listeners: list[FitListener] = []  # none until the ranks have met
         self.tell = FitListener()
         self._done: set[Callable[..., None]] = set()
-        self.driver: Driver | None = None  # while an engine is installed
+        self.meetings: Meetings | None = None
+        self.shared_callbacks: set[str] = set()  # the names of the classes, and their bases, that every rank has
+        self.hooks_of_any_rank: set[str] = set()  # that the user has written, in a module or a callback
+
+        self.averager: Averager | None = None
+        self.repairs_gradients = False  # also True for a healthy static graph, which needs no averager
+        self.watches_steps = False  # of optimizers, which is always done under manual optimization
+        self.scalers: dict[int, Any] = {}  # the GradScalers that those steps have used, by id
+
+        # Where the loop is.
+        self.epoch = -1  # that has begun its batches. Releases differ in when `current_epoch` moves on
+        self.batch_index: int | None = None  # of training
         self.is_evaluating = False
-        # Ranks may be at different batches on purpose, as when each accumulates to a budget of its own. Their
-        # epochs then end apart, and a question that is put there would only cost time.
-        self.in_lockstep = True
+        self.calling_hook: str | None = None  # for which Lightning is calling the callbacks
+        self.has_shared_step = False  # in this batch: a synchronising backward, or a step on bare gradients
+        self.has_kept_local = False  # the last backward was under `no_sync`
+        self.is_standing_by = False  # this rank has run out of data, and counts as zero
+        # See `lockstep.py`.
+        self.in_lockstep = self.evaluates_in_lockstep = True
+        self.is_joining = False
+        self.meets_after_last_epoch = False
+
+        self.until_first_batch = Wraps()
         self.cleanup = contextlib.ExitStack()
         self.wraps = Wraps()
         self._ambient_exception = sys.exc_info()[0]  # `fit` may itself run in an `except` block
@@ -109,9 +131,30 @@ class Fit:
     def __exit__(self, *_: Any) -> None:
         del running_fits[identity(self.trainer)]
         self.cleanup.close()
+        self.until_first_batch.undo()
         self.wraps.undo()
         # They hold this fit, and a cycle would hold the model.
-        self.listeners, self.tell, self._done = [], FitListener(), set()
+        self.listeners, self.tell, self._done, self.meetings = [], FitListener(), set(), None
+
+    def connect(self) -> None:
+        """Compare what the ranks have, which they do once they know that all of them have the package."""
+        self.ranks = Ranks(self.group, self.device)
+        callbacks = sorted({name for callback in self.trainer.callbacks for name in lineage(callback).split()})
+        owners = (self.module, *self.trainer.callbacks)
+        hooks = sorted({name for name in _USERS_HOOKS for owner in owners if self.is_own_hook(owner, name)})
+        of_ranks = self.ranks.gather((callbacks, hooks))
+        self.shared_callbacks = set.intersection(*(set(theirs) for theirs, _ in of_ranks))
+        self.hooks_of_any_rank = {name for _, theirs in of_ranks for name in theirs}
+        self.name = self.ranks.new_name() if self.ranks.size == dist.get_world_size() else self.name
+
+    def is_own_hook(self, owner: Any, name: str) -> bool:
+        """Return True if the user has written this hook of a module or a callback."""
+        return not is_lightnings(getattr(owner, name, None), self.package)
+
+    def has_own_hook(self, *names: str) -> bool:
+        """Return True if the user has written one of these hooks on any rank."""
+        assert _USERS_HOOKS.issuperset(names)
+        return not self.hooks_of_any_rank.isdisjoint(names)
 
     def add_listeners(self, *listeners: FitListener) -> None:
         self.listeners += listeners
@@ -122,19 +165,8 @@ class Fit:
         self._done.update(methods)
         self.add_listeners()
 
-    def log(self, line: str) -> None:
-        """On rank 0, as Lightning does."""
-        sys.modules[f"{self.package}.utilities"].rank_zero_info(PREFIX + line)
-
-    def mailbox(self, name: str) -> Mailbox | None:
-        """One for this run. Every rank has to ask for it."""
-        group = dist.distributed_c10d._get_default_group()
-        store, runs = store_of(group), _mailboxes.setdefault(group, Counter())
-        runs[name] += 1
-        return None if store is None else Mailbox(store, f"{name}{runs[name]}")
-
     def find(self, path: str) -> Any:
-        return attrgetter(path)(self.trainer)
+        return attrgetter(path)(self.trainer) if path else self.trainer
 
     def wrap(self, method: Method, wrapper: Wrapper, wraps: Wraps | None = None) -> None:
         (wraps or self.wraps).wrap(self.find(method.holder), method.base.name, wrapper)
@@ -153,20 +185,46 @@ class Fit:
 
     @property
     def can_talk(self) -> bool:
-        """Whether the caller may put a question to all of the job's ranks. A loader worker or a thread may not."""
-        is_home = self._home == (os.getpid(), threading.get_ident())
-        is_up = self.has_met and dist.is_initialized()  # the user may have destroyed the group
-        return bool(is_up and is_home and 1 < self.coordinator.size == dist.get_world_size() and not self.joins)
+        """Return True if the caller may start a collective of all ranks. A loader worker or a thread may not."""
+        if not self.has_met or self.is_joining or self._home != (os.getpid(), threading.get_ident()):
+            return False
+        # The user may have destroyed the group.
+        return bool(self.ranks.size > 1 and dist.is_initialized() and self.ranks.size == dist.get_world_size())
 
     @property
-    def joins(self) -> bool:
-        """Under torch's Join a rank mimics backwards with collectives of its own, so places no longer compare."""
-        return self.driver is None and is_joining(self.wrapper)
+    def can_meet(self) -> bool:
+        """Return True if a meeting point here is one that every rank passes."""
+        return (self.evaluates_in_lockstep if self.is_evaluating else self.in_lockstep) and self.can_talk
+
+    @property
+    def is_batch_shared(self) -> bool:
+        """Return True if every rank runs this batch. Ranks that accumulate to budgets of their own share only some."""
+        return self.has_shared_step or (self.in_lockstep and self.is_automatic)
+
+    @property
+    def is_last_batch(self) -> bool:
+        is_counted_last = self.batch_index is not None and self.batch_index + 1 >= self.trainer.num_training_batches
+        return is_counted_last or bool(getattr(self.trainer, "is_last_batch", False))
+
+    @property
+    def is_last_epoch(self) -> bool:
+        """Return True if the trainer's limits end the fit with this epoch. Ask after its batches."""
+        trainer = self.trainer
+        is_out_of_steps = trainer.max_steps not in (None, -1) and trainer.global_step >= trainer.max_steps
+        return bool(is_out_of_steps or trainer.max_epochs == self.epoch + 1)
+
+    @property
+    def place(self) -> str:
+        """Return where this rank is, for a message."""
+        rank, epoch = self.trainer.global_rank, self.trainer.current_epoch
+        if self.batch_index is None:
+            return f"on rank {rank} before the first batch"
+        return f"on rank {rank} in batch {self.batch_index} of epoch {epoch}"
 
     @property
     def group(self) -> Any:
         is_of_wrapper = self.trains and not self.is_sharded
-        return self.wrapper.process_group if is_of_wrapper else dist.distributed_c10d._get_default_group()
+        return self.wrapper.process_group if is_of_wrapper else default_group()
 
     @property
     def device(self) -> Any:
@@ -199,14 +257,18 @@ class Fit:
     @property
     def is_interrupted(self) -> bool:
         """Early releases call `on_train_end` on a rank that is leaving by an exception, too."""
-        return bool(self.trainer.interrupted) or self.has_raised
+        return self.was_interrupted or self.has_raised
+
+    @property
+    def was_interrupted(self) -> bool:
+        return bool(self.trainer.interrupted)
 
     @property
     def has_raised(self) -> bool:
         return sys.exc_info()[0] is not self._ambient_exception
 
     def optimizers(self) -> list[Any]:
-        return [unwrap_optimizer(optimizer) for optimizer in self.trainer.optimizers]
+        return list(map(unwrap_optimizer, self.trainer.optimizers))
 
     def schedulers(self) -> list[dict[str, Any]]:
         """Lightning's record of each."""
@@ -245,15 +307,9 @@ def changes_of(trainer: Any) -> Changes:
 
 
 def note_change(patch: str, what: str, kind: str = "") -> None:
-    """In the innermost run, for an object that knows no trainer."""
-    for fit in list(running_fits.values())[-1:]:
-        fit.changes.note(patch, what, kind)
-
-
-def talking_coordinator() -> Coordinator | None:
-    return next(
-        (fit.coordinator for fit in reversed(list(running_fits.values())) if fit.can_talk and fit.in_lockstep), None
-    )
+    """Note it in the innermost run, for an object that knows no trainer."""
+    runs = [*other_runs, *running_fits.values()]
+    (runs[-1].changes if runs else _changes_of_no_run).note(patch, what, kind)
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:

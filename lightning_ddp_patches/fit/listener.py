@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, Callable, Collection, ContextManager, Seq
 from ..patching.overriding import override as override
 
 if TYPE_CHECKING:
-    from ..gradients.engines.engine import Averaged, Engine
+    from ..gradients.autograd import Backward
+    from ..gradients.averager import Averager
+    from .notice import Notice
 
 
 _NO_BOUNDARY = contextlib.nullcontext()
 
 
 class FitListener:
-    """Lightning's own hooks are heard before any callback hears them. Only `on_fit_start` finds the ranks together."""
+    """A moment that has the name of one of Lightning's hooks is heard before any callback hears that hook."""
 
     boundary: ContextManager[None] = _NO_BOUNDARY  # what its moments raise goes through this
 
@@ -27,48 +29,70 @@ class FitListener:
     def on_fit_start(self) -> None:
         """Every rank has the package, and they have just met."""
 
-    def on_engine_installed(self, engine: Engine) -> None:
-        """At the first batch of each wrapper whose gradients are ours."""
-
     def on_train_start(self) -> None: ...
 
     def on_epoch_start(self) -> None: ...
 
-    def on_first_batch_due(self) -> None:
-        """An epoch is about to fetch it. Only `uneven_inputs` tells us."""
+    def on_batches_due(self) -> None:
+        """An epoch's hooks have run, and it is about to iterate its loader. This is a meeting point."""
+
+    def on_averager_installed(self, averager: Averager) -> None:
+        """This comes before the first batch of each wrapper whose gradients we see to."""
 
     def on_batch(self, batch: Any, loader: int) -> None:
-        """Before a step of training or evaluation, and before `on_batch_start`."""
+        """This comes before a step of training or evaluation, and before `on_batch_start`."""
+
+    def on_evaluation_batch(self, loader: int) -> None: ...
 
     def on_batch_start(self, index: int) -> None: ...
 
-    def on_training_step(self) -> None:
-        """Before the loop's call of it. Only while an engine is installed, like the next three."""
-
-    def on_gradients_averaged(self, averaged: Averaged) -> None: ...
-
-    def on_empty_backward(self) -> None:
-        """One of Lightning's would have synchronised, but reached no parameter on this rank."""
-
-    def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
-        """Under manual optimization, after one that Lightning did not run. `is_local` under `no_sync`."""
-
     def on_backward_start(self, is_local: bool) -> None:
-        """Before one of Lightning's own, with the hooks around it."""
+        """One of Lightning's own backwards is about to run, with the hooks around it."""
 
     def on_loss(self, loss: Any) -> None:
-        """Of that backward."""
+        """That backward has this loss."""
 
-    def on_before_backward(self) -> None:
-        """Lightning's hook of that name."""
+    def on_reduction_due(self) -> None:
+        """All ranks are about to average gradients. Only an averager tells of this and of the next three."""
 
-    def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:
-        """Under manual optimization, an optimizer or a GradScaler is about to use them. It may come several times."""
+    def on_gradients_averaged(self) -> None: ...
+
+    def on_local_backward(self) -> None:
+        """A backward that does not synchronise has given gradients to some parameters."""
+
+    def on_empty_backward(self, backward: Backward) -> None:
+        """A backward has reached no parameter."""
+
+    def on_gradients_due(self, optimizer: Any) -> None:
+        """An optimizer or a GradScaler is about to use them. It comes if `Fit.watches_steps`, perhaps several times."""
 
     def on_optimizer_stepped(self, optimizer: Any) -> None:
-        """Under manual optimization. Also when a GradScaler has skipped the step."""
+        """It comes if `Fit.watches_steps`, also when a GradScaler has skipped the step."""
 
     def on_batch_end(self) -> None: ...
+
+    def on_notice_due(self, notice: Notice) -> None:
+        """Fill in what this rank has to say, after a batch or at a meeting point."""
+
+    def on_notice(self, highest: Notice, lowest: Notice) -> None:
+        """Every rank hears each notice once, and at the same point. If `lowest.waits`, it has only just been sent."""
+
+    def on_notice_unheard(self) -> None:
+        """This rank has waited for its notice, but some others will hear it only after their next batch."""
+
+    def on_epoch_notice_due(self, notice: Notice) -> None:
+        """Fill in what belongs only to the notice of `on_batches_due`."""
+
+    def on_epoch_notice(self, highest: Notice, lowest: Notice) -> None: ...
+
+    def on_batches_done(self) -> None:
+        """Those of an epoch or an evaluation, or of one of its loaders. This is a meeting point."""
+
+    def on_validation_due(self) -> None:
+        """A validation in a fit is about to begin. If `Fit.evaluates_in_lockstep`, this is a meeting point."""
+
+    def on_decision_due(self) -> None:
+        """Lightning is about to have a callback or a scheduler follow a logged value. This is a meeting point."""
 
     def on_epoch_end(self) -> None:
         """Lightning 1.3 and 1.4 do not tell us."""

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import sys
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 import torch
 
 from ..patching.wrapping import Wraps
-from ..ranks.positions import StepId
 from ..releases.pytorch import grad_scaler_class, never_compiled
 from .fit import Fit, unwrap_optimizer
 from .listener import FitListener, override
 
-if TYPE_CHECKING:
-    from ..gradients.engines.engine import Averaged
-
 _EVALUATIONS = ("validation", "test", "predict")
 
 
-def _show_batch(fit: Fit, args: tuple[Any, ...]) -> None:
-    fit.tell.on_batch(args[0] if args else None, args[2] if len(args) > 2 and isinstance(args[2], int) else 0)
+def _start_evaluation_batch(fit: Fit, args: tuple[Any, ...]) -> None:
+    loader = args[2] if len(args) > 2 and isinstance(args[2], int) else 0
+    fit.tell.on_batch(args[0] if args else None, loader)
+    fit.tell.on_evaluation_batch(loader)
 
 
 def _start_evaluation(fit: Fit, _: tuple[Any, ...]) -> None:
@@ -33,59 +30,27 @@ def _end_evaluation(fit: Fit, _: tuple[Any, ...]) -> None:
     fit.tell.on_evaluation_end()
 
 
-def _start_evaluation_batch(fit: Fit, args: tuple[Any, ...]) -> None:
-    if fit.has_met:  # it is no stage, since a rank with more of these is not further on
-        fit.coordinator.progress.is_among_batches = True
-    _show_batch(fit, args)
-
-
 def _start_batch(fit: Fit, args: tuple[Any, ...]) -> None:
-    _show_batch(fit, args)
-    fit.tell.on_batch_start(args[1] if len(args) > 1 and isinstance(args[1], int) else 0)
+    if fit.batch_index is None:
+        fit.until_first_batch.undo()
+    fit.batch_index = args[1] if len(args) > 1 and isinstance(args[1], int) else 0
+    fit.has_shared_step = False
+    fit.tell.on_batch(args[0] if args else None, 0)
+    fit.tell.on_batch_start(fit.batch_index)
 
 
 MOMENT_OF_HOOK: dict[str, Callable[[Fit, tuple[Any, ...]], object]] = {
     "on_train_start": lambda fit, _: fit.tell.on_train_start(),
     "on_train_epoch_start": lambda fit, _: fit.tell.on_epoch_start(),
     "on_train_batch_start": _start_batch,
-    "on_before_backward": lambda fit, _: fit.tell.on_before_backward(),
     "on_train_batch_end": lambda fit, _: fit.tell.on_batch_end(),
     "on_train_epoch_end": lambda fit, _: fit.tell.on_epoch_end(),
+    **dict.fromkeys(["on_validation_epoch_end", "on_epoch_end"], lambda fit, _: None),  # callbacks may decide in these
     "on_train_end": lambda fit, _: None if fit.is_interrupted else fit.tell.on_train_end(),
     **{f"on_{stage}_start": _start_evaluation for stage in _EVALUATIONS},
     **{f"on_{stage}_batch_start": _start_evaluation_batch for stage in _EVALUATIONS},
     **{f"on_{stage}_end": _end_evaluation for stage in _EVALUATIONS},
 }
-
-
-class StepTracker(FitListener):
-    """Keeps this rank's position in step with the loop."""
-
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
-
-    @override
-    def on_batch_start(self, index: int) -> None:
-        trainer, coordinator = self._fit.trainer, self._fit.coordinator
-        length = trainer.num_training_batches
-        coordinator.epoch_length = int(length) if length < sys.maxsize else 0
-        coordinator.progress.step = StepId(trainer.current_epoch, index)
-        coordinator.progress.next_stage(is_among_batches=True)
-        coordinator.progress.is_before_step = True
-
-    @override
-    def on_batch_end(self) -> None:
-        self._fit.coordinator.progress.next_stage(is_among_batches=True)
-
-    @override
-    def on_gradients_averaged(self, averaged: Averaged) -> None:
-        self._fit.in_lockstep &= averaged.same_step
-
-    @override
-    def on_epoch_end(self) -> None:
-        self._fit.coordinator.leave_batches()
-
-    on_epoch_start = on_epoch_done = on_evaluation_start = on_evaluation_end = on_train_end = on_epoch_end
 
 
 class EpochObserver(FitListener):
@@ -94,14 +59,37 @@ class EpochObserver(FitListener):
 
     @override
     def on_fit_start(self) -> None:
-        epoch = self._fit.internals.loop.epoch_done
-        if not epoch.base.flaw(self._fit.package):
-            self._fit.wrap(epoch, self._epoch)
+        self._fit.wrap(self._fit.internals.loop.feed, self._feed)
+        self._fit.wrap(self._fit.internals.loop.epoch_done, self._epoch_done)
 
-    def _epoch(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _feed(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._fit.epoch = self._fit.find(self._fit.internals.loop.epoch)
+        self._fit.tell.on_batches_due()
+        return wrapped(*args, **kwargs)
+
+    def _epoch_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = wrapped(*args, **kwargs)
         self._fit.tell.on_epoch_done()
         return result
+
+
+class BatchesObserver(FitListener):
+    """No hook comes between the batches and the reduction of what they have logged."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    @override
+    def on_fit_start(self) -> None:
+        for method in self._fit.internals.log.batches_done:
+            self._fit.wrap(method, self._batches_done)
+
+    def _batches_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fit = self._fit
+        if fit.meetings and fit.can_talk:
+            fit.meetings.catch_up()
+        fit.tell.on_batches_done()
+        return wrapped(*args, **kwargs)
 
 
 class BackwardObserver(FitListener):
@@ -112,20 +100,34 @@ class BackwardObserver(FitListener):
     def on_fit_start(self) -> None:
         self._fit.wrap(self._fit.internals.backward, never_compiled(self._backward))
 
+    @override
+    def on_local_backward(self) -> None:
+        if not self._fit.is_automatic:
+            self._fit.has_kept_local = not self._fit.wrapper.require_backward_grad_sync
+
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._fit.tell.on_backward_start(not getattr(self._fit.wrapper, "require_backward_grad_sync", True))
-        if args and torch.is_tensor(args[0]):
-            self._fit.tell.on_loss(args[0])
+        fit = self._fit
+        if fit.averager and fit.is_automatic:  # there `forward` has decided, whatever the flag says now
+            fit.has_kept_local = not (fit.averager.has_step_requested or fit.has_shared_step)
+        else:
+            fit.has_kept_local = not getattr(fit.wrapper, "require_backward_grad_sync", True)
+        if fit.averager is None:  # which can tell an inner loop's backward from one that synchronises
+            fit.has_shared_step |= not fit.has_kept_local
+        fit.tell.on_backward_start(fit.has_kept_local)
+        if args and isinstance(args[0], torch.Tensor):
+            fit.tell.on_loss(args[0])
         return wrapped(*args, **kwargs)
 
 
-class ManualStepObserver(FitListener):
+class StepObserver(FitListener):
     """No hook of Lightning's hears every optimizer's step on every release."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._due: Callable[[Any, bool], None] = never_compiled(lambda *args: fit.tell.on_gradients_due(*args))
-        self._stepped: Callable[[Any], None] = never_compiled(lambda each: fit.tell.on_optimizer_stepped(each))
+        self._due: Callable[[Any], None] = never_compiled(lambda optimizer: fit.tell.on_gradients_due(optimizer))
+        self._stepped: Callable[[Any], None] = never_compiled(
+            lambda optimizer: fit.tell.on_optimizer_stepped(optimizer)
+        )
         self._watched: dict[int, int] = {}
         self._wraps = Wraps()
         self._watches_scaler = False
@@ -137,7 +139,7 @@ class ManualStepObserver(FitListener):
 
     @override
     def on_batch_start(self, index: int) -> None:
-        if self._fit.is_automatic:
+        if self._fit.is_automatic and not self._fit.watches_steps:
             return
         if not self._watches_scaler:
             # A scaler looks for overflow in the gradients, and must find the same on every rank.
@@ -155,10 +157,11 @@ class ManualStepObserver(FitListener):
                 self._wraps.wrap(optimizer, "step", self._step_of(optimizer))
             self._watched = _own_steps(optimizers)
 
-    def _before_scaler(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before_scaler(self, wrapped: Any, scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         optimizer = unwrap_optimizer(args[0] if args else kwargs.get("optimizer"))
         if id(optimizer) in self._watched:
-            self._due(optimizer, False)
+            self._fit.scalers[id(scaler)] = scaler
+            self._due(optimizer)
         return wrapped(*args, **kwargs)
 
     def _scaler_step(self, wrapped: Any, scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -175,13 +178,14 @@ class ManualStepObserver(FitListener):
 
             def closure_then_gradients(*arguments: Any, **keywords: Any) -> Any:
                 loss = closure(*arguments, **keywords)
-                self._due(optimizer, False)
+                self._due(optimizer)
                 return loss
 
-            self._due(optimizer, callable(closure))
-            if callable(closure) and "closure" in kwargs:
+            if not callable(closure):
+                self._due(optimizer)
+            elif "closure" in kwargs:
                 kwargs = {**kwargs, "closure": closure_then_gradients}
-            elif callable(closure):
+            else:
                 args = (closure_then_gradients, *args[1:])
             result = wrapped(*args, **kwargs)
             self._steps += 1
@@ -192,4 +196,4 @@ class ManualStepObserver(FitListener):
 
 
 def _own_steps(optimizers: list[Any]) -> dict[int, int]:
-    return {id(each): id(vars(each).get("step")) for each in optimizers}
+    return {id(optimizer): id(vars(optimizer).get("step")) for optimizer in optimizers}

@@ -37,7 +37,3 @@ class Patch(FitListener):
     @staticmethod
     def install(package: str, internals: Internals, wraps: Wraps) -> None:
         """When Lightning is imported. What is wrapped here acts whether or not the other ranks have the package."""
-
-    @staticmethod
-    def install_prediction(package: str, internals: Internals, wraps: Wraps) -> None:
-        """In the place of `install`, in an audit. What is wrapped here only notes what the patch would change."""

@@ -1,39 +1,32 @@
-"""Under manual optimization backward runs inside DDP's `forward`, before the reducer is armed.
+"""RuntimeError: Expected to mark a variable ready only once.
 
-Lightning 1.0 does not average it, 1.1 averages only the first of a step, and later releases arm from
-a guess that checkpoints and `inputs=` prove wrong. We average each `manual_backward` as it runs, and
-a bare `loss.backward()` before its optimizer steps.
+Under manual optimization backward runs inside DDP's `forward`, before that has armed the reducer. Lightning 1.0 does
+not average it, and 1.1 averages only the first of a step. Later releases arm the reducer in `manual_backward`, from
+the parameters that the loss's graph shows. A checkpoint, `inputs=` or a loss that reaches no parameter proves that
+guess wrong. Reported in https://github.com/Lightning-AI/pytorch-lightning/issues/4953.
+
+We leave the arming to the backward itself, when it is known whether it has to be held, and finish the reduction before
+`manual_backward` returns. So clipping sees averaged gradients. `bare_gradients.py` covers `loss.backward()`.
 """
 
 from __future__ import annotations
 
-import zlib
-from dataclasses import dataclass
 from typing import Any
 
-from ..fit.fit import Fit
+import torch
+
 from ..fit.listener import override
 from ..fit.patch import Patch
-from ..patching.messages import warn
 from ..patching.targets import Target
 from ..patching.versions import Releases
-from ..ranks.masks import mask_of, members_of
-from ..ranks.positions import Topic
-from ..ranks.tallies import tallies_of
 from ..releases.lightning import Internals, fit_targets
-from ..tensors.checksum import checksum
-from ..tensors.parameters import parameters_of, separate_gradients
-from .engines.autograd_hook import Driver
-from .engines.engine import Averaged, Engine
+from ..releases.pytorch import never_compiled
+from .autograd import Backward
+from .faults import Fault
 
 _MANUAL_BACKWARD = Target("core", "LightningModule.manual_backward", 2)
-
-
-@dataclass
-class _Seen:
-    manual_in_this_batch: bool = False
-    manual_since_last_step: bool = False  # of any optimizer
-    last_was_local: bool = False  # manual or bare, under `no_sync`
+_PLAIN_ARITHMETIC = ("AccumulateGrad", "Mul", "Div", "AddBackward", "Sum", "Mean", "Clone", "Copy", "ToCopy")
+_MOST_NODES_OF_A_PLACEHOLDER = 8
 
 
 class ManualBackward(Patch):
@@ -41,148 +34,53 @@ class ManualBackward(Patch):
     repairs = "gradients under manual optimization"
     releases = Releases("1.0")
 
-    def __init__(self, fit: Fit) -> None:
-        super().__init__(fit)
-        self._seen = _Seen()
-        self._has_averaged_bare = False
-        self._forget_engine()
-
-    def _forget_engine(self) -> None:
-        # Masks of slots.
-        self._bare = 0  # local, though the user never asked for that
-        self._fresh = 0  # averaged in this batch, and since their optimizer's last step
-        self._overdue = 0  # made local by the user, and then passed over by an empty backward
-        self._empty_backwards = 0  # since the last optimizer step
-        self._has_own_backwards = False  # the other ranks have gone past one of those without waiting
-
     @staticmethod
     @override
     def targets(internals: Internals) -> list[Target]:
         return [*fit_targets(internals), _MANUAL_BACKWARD]
 
     @override
-    def on_engine_installed(self, engine: Engine) -> None:
-        self._forget_engine()
+    def on_batch_start(self, index: int) -> None:
+        if not self.fit.is_automatic:
+            self.fit.wrap(self.fit.internals.inner_backward, never_compiled(self._backward))
+            self.fit.stop_telling(self.on_batch_start)
+
+    def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the backward of a `manual_backward` as one that synchronises, unless the user is in `no_sync`."""
+        fit, averager = self.fit, self.fit.averager
+        if averager is None or fit.is_automatic:
+            return wrapped(*args, **kwargs)
+        averager.is_due = averager.ddp.require_backward_grad_sync
+        if averager.is_due and not fit.internals.averages_manual_backward:
+            self.note_change("each manual_backward was averaged, where this Lightning trains different models")
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            averager.is_due = averager.is_requested = False
 
     @override
-    def on_training_step(self) -> None:
-        # The last batch may have skipped its optimizer's step, so that cannot be the only thing to clear these.
-        self._seen.manual_in_this_batch = self._seen.manual_since_last_step = False
-        self._fresh = 0
+    def on_empty_backward(self, backward: Backward) -> None:
+        """Take part in the other ranks' reduction, unless this was an inner loop of this rank's own."""
+        averager = self.fit.averager
+        if averager and averager.is_due and not self.fit.is_automatic and _is_placeholder(backward):
+            had_local_gradients = bool(averager.local)
+            if averager.average_now(has_loss=False) or had_local_gradients:
+                averager.owner.note_fault(Fault.NO_GRADIENT)
 
-    @override
-    def on_backward_start(self, is_local: bool) -> None:
-        self._seen.manual_in_this_batch = self._seen.manual_since_last_step = True
-        self._seen.last_was_local = is_local
 
-    @override
-    def on_empty_backward(self) -> None:
-        if self.fit.driver and not self._has_own_backwards:
-            self._empty_backwards += 1
-            self._overdue |= mask_of(self.fit.driver.engine.local.slots())
+def _is_placeholder(backward: Backward) -> bool:
+    """Return True for a constant that no model has computed, which is how a rank says that it has no loss.
 
-    @override
-    def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
-        self._seen.last_was_local = is_local
-        if self.fit.driver and not is_local:
-            # In a step without `manual_backward`, this is the backward that ends an accumulation.
-            self._bare |= mask_of(slots if self._seen.manual_since_last_step else self.fit.driver.engine.local.slots())
-
-    @override
-    def on_gradients_averaged(self, averaged: Averaged) -> None:
-        if not averaged.is_delayed:  # which only the default engine's are, under automatic optimization
-            self._settled(averaged.mask)
-
-    @override
-    def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:
-        driver = self.fit.driver
-        if not driver:
-            return
-        if driver.engine.is_suspended:
-            driver.flush()
-        parameters = parameters_of(optimizer)
-        slots = driver.engine.index.slots(parameters)
-        outsiders = driver.engine.admission.trainable_among(parameters) if len(slots) < len(parameters) else []
-        if not slots and not outsiders:
-            return
-        if not closure_to_come:
-            self._make_up_for_empty_backwards(driver)
-        self._average_what_is_left(driver, slots, outsiders, closure_to_come)
-        if not closure_to_come:
-            driver.engine.coordinator.progress.next_point()
-
-    @override
-    def on_optimizer_stepped(self, optimizer: Any) -> None:
-        self._seen.manual_since_last_step = False
-        if self.fit.driver:
-            self._fresh &= ~mask_of(self.fit.driver.engine.index.slots(parameters_of(optimizer)))
-
-    def _settled(self, mask: int) -> None:
-        self._bare, self._overdue, self._fresh = self._bare & ~mask, self._overdue & ~mask, self._fresh | mask
-
-    def _make_up_for_empty_backwards(self, driver: Driver) -> None:
-        """One that reached no parameter was an inner loop of this rank's, or else other ranks still wait for it."""
-        coordinator = driver.engine.coordinator
-        while self._empty_backwards:
-            self._empty_backwards -= 1
-            here = coordinator.progress.place
-            answer = coordinator.ask(Topic.EMPTY_BACKWARD, tallies=tallies_of(is_overdue=bool(self._overdue)))
-            is_awaited = any(
-                each.is_in_backward_after(here) and each.backward_began_at <= here for each in answer.others
-            )
-            if is_awaited or (answer.all_came and answer.tallies["is_overdue"].highest):
-                driver.flush()
-            if not is_awaited:
-                self._empty_backwards, self._overdue, self._has_own_backwards = 0, 0, not answer.all_came
-
-    def _average_what_is_left(
-        self, driver: Driver, slots: list[int], outsiders: list[str], closure_to_come: bool
-    ) -> None:
-        engine = driver.engine
-        bare = self._bare_slots(engine, slots, closure_to_come)
-        is_postponed = engine.local.is_postponed(mask_of(slots)) and not closure_to_come
-        has_applicants = bool(outsiders) and not engine.admission.applicants().keys().isdisjoint(outsiders)
-        is_due = is_postponed or (has_applicants and not self._seen.last_was_local)
-        # A rank with nothing to average must still vote, unless all ranks know that Lightning ran the backward.
-        if not (bare or is_due or not self._seen.manual_since_last_step):
-            return
-        subject = min(slots) if slots else zlib.crc32(min(outsiders).encode())
-        # Users average by hand too. Once the ranks' gradients have differed, there is no need to look again.
-        sums = [] if self._has_averaged_bare else [checksum(engine.index.parameters[slot].grad) for slot in bare]
-        mine = tallies_of(has_bare=bool(bare), is_due=is_due, gradients=zlib.crc32(repr((bare, sums)).encode()))
-        # Where `manual_backward` has just had the ranks together, one that ends the batch first takes no such step.
-        were_together = self._seen.manual_in_this_batch and not self._seen.last_was_local
-        answer = engine.coordinator.ask(Topic.OPTIMIZER_STEP, subject, mine, within_stage=were_together)
-        if answer.all_came:
-            must_average = self._has_averaged_bare or not answer.tallies["gradients"].is_unanimous
-            differs = bool(answer.tallies["has_bare"].highest) and must_average
-            if differs or answer.tallies["is_due"].highest:
-                self._average(driver, slots, bare, differs)
-                return
-        engine.local.forget(bare)
-        self._settled(mask_of(bare))
-
-    def _bare_slots(self, engine: Engine, slots: list[int], closure_to_come: bool) -> list[int]:
-        mask = mask_of(slots)
-        has_run = self._seen.manual_in_this_batch or self._seen.manual_since_last_step
-        if not has_run and not closure_to_come and not mask & (self._fresh | mask_of(engine.local.slots())):
-            # Assigned by hand, say from `torch.autograd.grad`.
-            return engine.index.with_gradient(slots) if self.fit.wrapper.require_backward_grad_sync else []
-        return engine.index.with_gradient(members_of(self._bare & mask))
-
-    def _average(self, driver: Driver, slots: list[int], bare: list[int], had_bare: bool) -> None:
-        engine = driver.engine
-        separate_gradients([engine.index.parameters[slot] for slot in bare])
-        engine.local.add(bare)
-        self.fit.has_no_loss = True
-        driver.flush(only=set(slots))
-        self.fit.has_no_loss = False
-        self.note_change(f"gradients were averaged before an optimizer's step{engine.coordinator.step}", "bare")
-        engine.local.settle(mask_of(slots))
-        if had_bare and not self._has_averaged_bare and self.fit.trainer.is_global_zero:
-            warn(
-                "an optimizer is about to use gradients that did not come from self.manual_backward(loss), as after "
-                "loss.backward(). They are averaged now, but code in between, such as gradient clipping, saw only "
-                "its own rank's. Call self.manual_backward(loss) instead."
-            )
-        self._has_averaged_bare |= had_bare
+    That is `torch.zeros((), requires_grad=True)`, another single number, or the mean of some zeros, scaled or not.
+    """
+    if backward.inputs is not None or not all(map(torch.is_tensor, backward.roots)):
+        return False
+    nodes = [root.grad_fn for root in backward.roots if root.grad_fn]
+    for node in nodes:
+        if len(nodes) > _MOST_NODES_OF_A_PLACEHOLDER or not type(node).__name__.startswith(_PLAIN_ARITHMETIC):
+            return False
+        nodes += [child for child, _ in node.next_functions if child is not None]
+    if any(isinstance(leaf, torch.nn.Parameter) for leaf in backward.leaves()):
+        return False
+    is_zero = not any(root.detach().bool().any() for root in backward.roots)
+    return is_zero or all(leaf.dim() == 0 for leaf in backward.leaves())

@@ -1,8 +1,10 @@
-"""`has_len_all_ranks` reduces a loader's length on `model.device`, which may still be the CPU.
+"""RuntimeError: Tensors must be CUDA and dense
 
-NCCL answers "Tensors must be CUDA and dense". `trainer.estimated_stepping_batches` gets there from
-`configure_optimizers` or `setup`. We move the model first. Where the strategy places the model
-itself, only the length goes to the root device.
+`has_len_all_ranks` reduces a loader's length on `model.device`. `trainer.estimated_stepping_batches` gets there from
+`configure_optimizers` or `setup`, when the model is still on the CPU, and NCCL refuses the tensor. Reported in
+https://github.com/Lightning-AI/pytorch-lightning/issues/12317.
+
+We move the model first. Where the strategy places the model itself, only the length goes to the root device.
 """
 
 from __future__ import annotations
@@ -48,7 +50,8 @@ def _placed(strategy: Any, model: Any) -> Any:
     root = strategy.root_device
     if model.device != root and getattr(model, "trainer", None) is not None:  # which may be a weak proxy
         changes_of(model.trainer.fit.__self__).note(
-            "model_to_device", f"a loader's length was reduced on {root}, not {model.device}"
+            "model_to_device",
+            f"a loader's length was about to be reduced on {model.device}. Stock would have crashed. It went to {root}",
         )
     if model.device != root and not any(name in family for name in _PLACES_THE_MODEL):
         strategy.model_to_device()

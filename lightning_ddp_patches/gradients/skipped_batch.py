@@ -1,7 +1,8 @@
 """A `training_step` that returns None skips its backward, and leaves the other ranks waiting.
 
-Lightning also skips that rank's clipping and `GradScaler`, and from 2.3 it raises. Unless every rank
-returns None, we give the rank a loss that reaches no parameter, and keep that loss out of the outputs.
+Lightning also skips that rank's clipping and `GradScaler`, and from 2.3 it raises. Such a rank takes part in the
+reduction at once, with no gradient. If no rank had a loss, the batch goes on as on one device. Otherwise we hand
+Lightning a placeholder loss, whose backward delivers the average, and keep that loss out of the outputs.
 """
 
 from __future__ import annotations
@@ -15,11 +16,8 @@ from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.targets import Target
 from ..patching.versions import Releases
-from ..ranks.positions import Topic
-from ..ranks.tallies import tallies_of
 from ..releases.lightning import Internals, fit_targets
-from .engines.autograd_hook import Driver
-from .engines.driven_wrapper import LastForward
+from .averager import Averager
 
 _NONE = object()  # carries a None past Lightning's check
 
@@ -32,8 +30,9 @@ class SkippedBatch(Patch):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._expects_output = False
-        self._stand_ins: list[Any] = []  # as Lightning has processed them
+        self._expects_output = False  # the internals are shared by every trainer of the process
+        self._has_accumulated = False  # since the last reduction
+        self._placeholders: list[Any] = []  # as Lightning has processed them
 
     @staticmethod
     @override
@@ -43,55 +42,76 @@ class SkippedBatch(Patch):
     @override
     def on_fit_start(self) -> None:
         fit, internals = self.fit, self.fit.internals
+        fit.wrap(internals.training_step, self._training_step)
         fit.wraps.wrap(internals.step_output.owner(fit.package), internals.step_output.name, self._step_output)
         fit.wraps.wrap(internals.step_result.owner(fit.package), internals.step_result.name, self._step_result)
-        if internals.rejects_none:
-            fit.wrap(internals.training_step, self._training_step)
 
     @override
-    def on_training_step(self) -> None:
-        # The internals are shared by every trainer of the process, and by manual optimization.
-        self._expects_output = self.fit.is_automatic
+    def on_backward_start(self, is_local: bool) -> None:
+        self._has_accumulated = is_local
 
     def _training_step(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = wrapped(*args, **kwargs)
-        return _NONE if output is None and self._expects_output else output
+        self._expects_output = self.fit.averager is not None and self.fit.is_automatic
+        return _NONE if output is None and self._expects_output and self.fit.internals.rejects_none else output
 
     def _step_output(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_ours, self._expects_output = self._expects_output, False
-        if not (is_ours and args and (args[0] is None or args[0] is _NONE)):
+        averager = self.fit.averager
+        if not (is_ours and averager and args and (args[0] is None or args[0] is _NONE)):
             return wrapped(*args, **kwargs)
-        if not self.fit.driver or not self._others_have_a_loss(self.fit.driver):
-            if args[0] is _NONE:
-                self._note_skip("the batch was skipped")
+        has_accumulated = self._has_accumulated
+        placeholder = self._take_part(averager) if averager.has_step_requested else None
+        if placeholder is not None:
+            self._note("Stock would have crashed or hung. It counted as zero")
+        elif args[0] is _NONE:
+            self._note("This Lightning would have raised. The batch was skipped")
+        elif has_accumulated and averager.has_step_requested:
+            self._note("Stock would have stepped on each rank's own accumulated gradients. They were averaged")
+        if placeholder is None:
             return wrapped(None, *args[1:], **kwargs)
-        self._note_skip("counted as zero")
-        processed = wrapped(torch.zeros((), device=self.fit.wrapper.device, requires_grad=True), *args[1:], **kwargs)
-        self._stand_ins.append(processed)
+        averager.has_step_requested = False
+        processed = wrapped(placeholder, *args[1:], **kwargs)
+        self._placeholders.append(processed)
         return processed
 
-    def _note_skip(self, outcome: str) -> None:
-        fit = self.fit
-        if not fit.has_no_loss:
-            fit.has_no_loss = True
-            self.note_change(f"rank {fit.coordinator.rank} returned None{fit.coordinator.step}, and {outcome}", outcome)
+    def _take_part(self, averager: Averager) -> torch.Tensor | None:
+        """Join the reduction, and return the placeholder loss, or None if no rank had a loss."""
+        # Lightning calls `zero_grad` after the step. So unless it is accumulating, the gradients are the last batch's.
+        stale = [] if self._has_accumulated else [(parameter, parameter.grad) for parameter in averager.parameters]
+        for parameter, _ in stale:
+            parameter.grad = None
+        some_rank_had_a_loss = averager.average_now(has_loss=False)
+        self._has_accumulated = False
+        averaged = [(one, one.grad) for one in averager.parameters if one.grad is not None]
+        if averager.ddp.gradient_as_bucket_view:  # `zero_grad` would clear the buckets
+            averaged = [(parameter, gradient.clone()) for parameter, gradient in averaged]
+        for parameter, gradient in stale:
+            parameter.grad = gradient
+        if not some_rank_had_a_loss:
+            _deliver(averaged)  # what other ranks have accumulated
+            return None
+        placeholder = torch.zeros((), device=self.fit.device, requires_grad=True)
+        placeholder.register_hook(lambda _: _deliver(averaged))
+        return placeholder
 
-    def _others_have_a_loss(self, driver: Driver) -> bool:
-        """In a backward that synchronises."""
-        if driver.driven.last_forward is not LastForward.ARMED:
-            return False
-        engine = driver.engine
-        has_gradients = bool(engine.local.slots() or engine.admission.applicants())
-        answer = engine.coordinator.ask(Topic.SKIPPED_BATCH, tallies=tallies_of(has_gradients=has_gradients))
-        if answer.all_came and answer.tallies["has_gradients"].highest:
-            self._note_skip("its accumulated gradients were averaged")
-            driver.flush()  # the optimizer still steps, on what earlier batches accumulated
-        # A last batch that only this rank has is no harm if it is skipped.
-        return bool(answer.others) and not any(each.has_ended or each.has_left for each in answer.others)
+    def _note(self, outcome: str) -> None:
+        if not self.fit.is_standing_by:
+            self.note_change(f"training_step returned None {self.fit.place}. {outcome}", outcome)
 
     def _step_result(self, wrapped: Any, loop: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = wrapped(*args, **kwargs)
-        if self._stand_ins:
-            stand_ins, self._stand_ins = self._stand_ins, []
-            self.fit.internals.forget_stand_ins(loop, result, stand_ins)
+        if self._placeholders:
+            placeholders, self._placeholders = self._placeholders, []
+            self.fit.internals.forget_placeholders(loop, result, placeholders)
         return result
+
+
+def _deliver(averaged: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Write in place where there is a gradient, which may be a view of some buffer of the user's."""
+    while averaged:
+        parameter, gradient = averaged.pop()
+        if parameter.grad is None or parameter.grad.is_sparse:
+            parameter.grad = gradient
+        elif parameter.grad is not gradient:
+            parameter.grad.detach().copy_(gradient)

@@ -13,7 +13,7 @@ import torch
 from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.versions import Releases
-from ..tensors.parameters import is_in_shared_memory
+from .parameters import is_in_shared_memory
 
 
 class SpawnMemory(Patch):
@@ -35,6 +35,9 @@ class SpawnMemory(Patch):
             for tensor, own in zip(shared, copy.deepcopy([tensor.data for tensor in shared])):
                 tensor.data = own
             if shared:
-                self.note_change(f"rank {fit.coordinator.rank} got its own copy of {len(shared)} shared tensors")
+                self.note_change(
+                    f"rank {fit.ranks.rank} shared the memory of {len(shared)} tensors with rank 0. Stock would have "
+                    "applied each update once for each rank. It got its own copy"
+                )
         # The first rank must not write before the others have read.
-        fit.coordinator.barrier()
+        fit.ranks.barrier()

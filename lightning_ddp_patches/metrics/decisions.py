@@ -1,15 +1,12 @@
-"""Finds the moments at which a scheduler or a callback acts on a logged value."""
+"""Finds the places at which Lightning has a callback or a scheduler act on a logged value. Every rank passes them."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
-from ..fit.fit import Fit, is_lightnings, lineage, unwrap_optimizer
-from ..releases.pytorch import never_compiled
+from ..fit.fit import Fit, is_lightnings, lineage
 from .logbook import arguments_of
 
 # A subclass may decide in these without asking its base class.
@@ -17,83 +14,76 @@ _HOOKS = ("on_validation_end", "on_validation_epoch_end", "on_train_epoch_end")
 _IMPLICIT_MONITORS = ["val_loss", "checkpoint_on"]  # of a checkpoint, in early releases
 
 
-class Decisions:
-    def __init__(
-        self,
-        fit: Fit,
-        around: Callable[[str, list[str], list[dict[str, Any]]], ContextManager[Any]],
-        by_hand: Callable[[int, Any], Any],
-    ) -> None:
-        """`around` gets who decides, on which keys, and copies of the metrics that it may read them from.
+class Decision(NamedTuple):
+    who: str
+    keys: list[str]
+    copies: list[dict[str, Any]]  # of `callback_metrics`, that it may read them from
+    is_users_hook: bool = False
 
-        `by_hand` gets an optimizer's number and the value that the user gives its scheduler, and returns one.
-        """
-        self._fit, self._around, self._by_hand = fit, around, by_hand
-        self._is_deciding = False
+
+class Decisions:
+    def __init__(self, fit: Fit, around: Callable[[Decision], ContextManager[Any]]) -> None:
+        self._fit, self._around = fit, around
+        self.is_deciding = self._watches_schedulers = False
 
     def watch(self) -> bool:
-        """Returns whether anything is known to decide."""
+        """Return True if anything is known to decide."""
         fit, log = self._fit, self._fit.internals.log
         deciders = {"EarlyStopping": log.stopping_decision.name, "ModelCheckpoint": log.checkpoint_decision.name}
-        has_monitor = False
+        has_monitor = self.watch_schedulers()
         for callback in fit.trainer.callbacks:
-            for kind in deciders.keys() & lineage(callback, fit.package).split():
+            kinds = deciders.keys() & lineage(callback, fit.package).split()
+            for kind in kinds if type(callback).__name__ in fit.shared_callbacks else ():
                 has_monitor |= bool(_keys_of(callback))
-                own = [name for name in _HOOKS if not is_lightnings(getattr(callback, name, None), fit.package)]
-                for name in (deciders[kind], *own):
-                    fit.wrap_callback(callback, name, self._callback_of(callback))
-        fit.wrap(log.update_rates, self._update_rates)
-        plateaus = [each["scheduler"] for each in fit.schedulers() if isinstance(each["scheduler"], ReduceLROnPlateau)]
-        fit.wraps.wrap(ReduceLROnPlateau, "step", never_compiled(self._plateau_step))
-        for plateau in plateaus:
-            if not is_lightnings(type(plateau).step, "torch."):  # an override may never call its base class
-                fit.wraps.wrap_stateful(plateau, "step", never_compiled(self._plateau_step))
-        return has_monitor or bool(plateaus) or any(each.get("reduce_on_plateau") for each in fit.schedulers())
+                fit.wrap_callback(callback, deciders[kind], self._callback_of(callback, is_users_hook=False))
+                for name in _HOOKS:
+                    if not is_lightnings(getattr(callback, name, None), fit.package):
+                        fit.wrap_callback(callback, name, self._callback_of(callback, is_users_hook=True))
+        return has_monitor
+
+    def watch_schedulers(self) -> bool:
+        """Return True if Lightning has a plateau scheduler to step. Ask again later, since a hook may add one."""
+        fit = self._fit
+        if not self._watches_schedulers and any(config.get("reduce_on_plateau") for config in fit.schedulers()):
+            self._watches_schedulers = True
+            fit.wrap(fit.internals.log.update_rates, self._update_rates)
+        return self._watches_schedulers
 
     @contextlib.contextmanager
-    def _deciding(self, who: str, keys: list[str], copies: list[dict[str, Any]]) -> Iterator[None]:
-        if self._is_deciding or not self._fit.can_talk:
+    def _deciding(self, decision: Decision) -> Iterator[None]:
+        if self.is_deciding:
             yield
             return
-        self._is_deciding = True
+        self.is_deciding = True
         try:
-            with self._around(who, keys, copies) if keys else contextlib.nullcontext():
+            with self._around(decision) if decision.keys and self._fit.can_meet else contextlib.nullcontext():
                 yield
         finally:
-            self._is_deciding = False
+            self.is_deciding = False
 
-    def _callback_of(self, callback: Any) -> Any:
+    def _callback_of(self, callback: Any, is_users_hook: bool) -> Any:
         def decide(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with self._deciding(type(callback).__name__, _keys_of(callback), []):
+            # The user may call a callback's method too, and on one rank.
+            is_lightnings_call = self._fit.calling_hook or not self._fit.internals.log.decides_in_hooks
+            keys = _keys_of(callback) if is_lightnings_call else []
+            with self._deciding(Decision(type(callback).__name__, keys, [], is_users_hook)):
                 return wrapped(*args, **kwargs)
 
         return decide
 
     def _update_rates(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fit = self._fit
-        plateaus = [each for each in fit.schedulers() if each.get("reduce_on_plateau") and each.get("monitor")]
+        plateaus = [config for config in fit.schedulers() if config.get("reduce_on_plateau") and config.get("monitor")]
         if not plateaus:
             return wrapped(*args, **kwargs)
         given = arguments_of(wrapped, args, kwargs)
-        number = 1 + (fit.coordinator.step.batch if given["interval"] == "step" else fit.trainer.current_epoch)
-        due = [each for each in plateaus if each["interval"] == given["interval"] and not number % each["frequency"]]
+        number = 1 + ((fit.batch_index or 0) if given["interval"] == "step" else fit.trainer.current_epoch)
+        due = [one for one in plateaus if one["interval"] == given["interval"] and not number % one["frequency"]]
         if not due or not given.get("update_plateau_schedulers", True):
             return wrapped(*args, **kwargs)
         copies = [] if given.get("monitor_metrics") is None else [given["monitor_metrics"]]
-        with self._deciding(type(due[0]["scheduler"]).__name__, sorted({each["monitor"] for each in due}), copies):
-            return wrapped(*args, **kwargs)
-
-    def _plateau_step(self, wrapped: Any, scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The scheduler of an optimizer that the trainer does not have, as in an inner loop, is the rank's own.
-        optimizer = unwrap_optimizer(scheduler.optimizer) if scheduler else None
-        numbers = [n for n, each in enumerate(self._fit.optimizers()) if each is optimizer]
-        if self._is_deciding or not numbers or not self._fit.can_talk:
-            return wrapped(*args, **kwargs)
-        if args:
-            args = (self._by_hand(numbers[0], args[0]), *args[1:])
-        elif "metrics" in kwargs:
-            kwargs = {**kwargs, "metrics": self._by_hand(numbers[0], kwargs["metrics"])}
-        with self._deciding("", [], []):
+        keys = sorted({config["monitor"] for config in due})
+        with self._deciding(Decision(type(due[0]["scheduler"]).__name__, keys, copies)):
             return wrapped(*args, **kwargs)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from ..fit.fit import Fit
 from ..fit.listener import FitListener, override
-from ..ranks.tallies import Tally
+from ..ranks.exchange import Tally
 from ..releases.pytorch import never_compiled
 
 _DECORATIONS = re.compile(r"(_step|_epoch)?(/dataloader_idx_(\d+))?$")
@@ -22,13 +22,13 @@ class Entry(NamedTuple):
     weight: Any = 1  # the samples behind the epoch's value
     reduction: str = "mean"
     is_rank_zeros: bool = False  # it was logged with `rank_zero_only`
+    summary: Any = None  # the value, if it was logged outside a step and without `sync_dist`
 
 
 def as_number(value: Any) -> float | None:
-    is_scalar = (
-        value.numel() == 1 and not value.is_complex() if torch.is_tensor(value) else isinstance(value, numbers.Real)
-    )
-    return float(value) if is_scalar else None
+    if torch.is_tensor(value):
+        return float(value) if value.numel() == 1 and not value.is_complex() else None
+    return float(value) if isinstance(value, numbers.Real) else None
 
 
 def tally_of(value: Any, weight: float = 1.0) -> Tally:
@@ -47,7 +47,7 @@ def arguments_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def batch_size_of(batch: Any, fit: Fit) -> int:
-    """As Lightning finds it before 1.4."""
+    """Return the size that Lightning finds before 1.4."""
     try:
         return int(fit.internals.log.record.owner(fit.package).unpack_batch_size(batch))
     except (RecursionError, TypeError):
@@ -59,23 +59,26 @@ class LogBook(FitListener):
         self._fit = fit
         self._entries: dict[tuple[str, int], Entry] = {}  # by name and loader
         self._batch_size, self._loader = 1, 0
+        self._is_open = False
 
     def open(self) -> None:
         fit = self._fit
-        record = self._record_value if fit.internals.log.keeps_every_value else self._record_total
-        fit.wrap_target(fit.internals.log.record, never_compiled(record))
-        fit.add_listeners(self)
+        if not self._is_open:
+            self._is_open = True
+            record = self._record_value if fit.internals.log.keeps_every_value else self._record_total
+            fit.wrap_target(fit.internals.log.record, never_compiled(record))
+            fit.add_listeners(self)
 
-    def entry(self, key: str) -> Entry:
-        """For a key of `callback_metrics`."""
+    def entry(self, key: str) -> Entry | None:
+        """Return the entry for a key of `callback_metrics`, or None if `self.log` has not put it there."""
         decorations = _DECORATIONS.search(key)
         assert decorations, "every part of the pattern is optional"
         suffix, loader = decorations.group(1) or "", int(decorations.group(3) or 0)
         name = key[: decorations.start()]
-        entry = self._entries.get((name + suffix, loader))
-        if entry is None and suffix == "_step":
-            return self._entries.get((name, loader), Entry())._replace(weight=1)
-        return entry or self._entries.get((name, loader), Entry())
+        if (name + suffix, loader) in self._entries:
+            return self._entries[name + suffix, loader]
+        entry = self._entries.get((name, loader))
+        return entry._replace(weight=1) if entry and suffix == "_step" else entry
 
     @override
     def on_evaluation_end(self) -> None:
@@ -85,32 +88,39 @@ class LogBook(FitListener):
     def on_batch(self, batch: Any, loader: int) -> None:
         if self._fit.internals.log.keeps_every_value:
             self._batch_size, self._loader = batch_size_of(batch, self._fit), loader
+        else:
+            self._fit.stop_telling(self.on_batch)
 
     def _moment(self, is_of_epoch: bool) -> tuple[int, int]:
-        step = self._fit.coordinator.step
-        return step.epoch, -1 if is_of_epoch and not self._fit.is_evaluating else step.batch
+        fit = self._fit
+        is_of_batch = fit.batch_index is not None and (fit.is_evaluating or not is_of_epoch)
+        return fit.epoch, (fit.batch_index or 0) if is_of_batch else -1
 
-    def _record_total(self, wrapped: Any, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, meta = wrapped(*args, **kwargs), metric.meta
-        if metric.is_tensor:
-            weight = getattr(metric, "cumulated_batch_size", 1) if meta.on_epoch else 1
+    def _record_total(self, wrapped: Any, total: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, meta = wrapped(*args, **kwargs), total.meta
+        if total.is_tensor and not self._fit.is_standing_by:
             is_synced = meta.sync.should or (meta.on_epoch and self._fit.internals.log.forces_sync)
-            reduction = "mean" if is_synced else name_of_reduction(meta.reduce_fx)
-            entry = Entry(
-                self._moment(meta.on_epoch), weight, reduction, bool(getattr(meta.sync, "rank_zero_only", False))
+            self._entries[meta.name, meta.dataloader_idx or 0] = Entry(
+                self._moment(meta.on_epoch),
+                weight=getattr(total, "cumulated_batch_size", 1) if meta.on_epoch else 1,
+                reduction="mean" if is_synced else name_of_reduction(meta.reduce_fx),
+                is_rank_zeros=bool(getattr(meta.sync, "rank_zero_only", False)),
+                summary=args[0].detach() if args and "epoch_end" in meta.fx and not meta.sync.should else None,
             )
-            self._entries[meta.name, meta.dataloader_idx or 0] = entry
         return result
 
     def _record_value(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if results is self._fit.module._results:
+        if results is self._fit.module._results and not self._fit.is_standing_by:
             given = arguments_of(wrapped, args, kwargs)
             is_of_epoch, module = given["on_epoch"], self._fit.module
             is_summary = "epoch_end" in f"{module._current_fx_name}{getattr(module, '_current_hook_fx_name', '')}"
             key, moment = (given["name"], 0 if is_summary else self._loader), self._moment(is_of_epoch)
             earlier = self._entries.get(key, Entry())
             is_weighted = is_of_epoch and not is_summary
-            weight = self._batch_size + earlier.weight * (earlier.moment == moment) if is_weighted else 1
-            reduction = "mean" if given["sync_dist"] else name_of_reduction(given["reduce_fx"])
-            self._entries[key] = Entry(moment, weight, reduction)
+            self._entries[key] = Entry(
+                moment,
+                weight=self._batch_size + earlier.weight * (earlier.moment == moment) if is_weighted else 1,
+                reduction="mean" if given["sync_dist"] else name_of_reduction(given["reduce_fx"]),
+                summary=as_number(given["value"]) if is_summary and not given["sync_dist"] else None,
+            )
         return wrapped(*args, **kwargs)

@@ -1,26 +1,25 @@
 """Only rank 0 draws the bar, so only rank 0 reduces an epoch's values before the module's `on_train_epoch_end`.
 
-That pairs its collectives with others, or with those of a metric that the module has reset. We have the other ranks
-read the values where the bar does. Lightning's issues 19604 and 20223.
+That pairs its collectives with others, or with those of a metric that the module has reset. Lightning's issues 19604
+and 20223. Each rank says once whether it has had to reduce anything by the end of the bar's hook. If one has, the
+others read the values there too.
 """
 
 from __future__ import annotations
 
-import sys
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..fit.fit import Fit, is_a, is_lightnings
+from ..fit.fit import Fit
 from ..fit.listener import override
 from ..fit.patch import Patch
+from ..patching.targets import Target
 from ..patching.versions import Releases
-from ..ranks.tallies import portable
+from ..patching.wrapping import Wraps
+from ..releases.lightning import Internals, fit_targets
+from ..releases.pytorch import collectives_issued
+from .logged_values.entries import Label, epoch_entries, gathers_itself
 
 _HOOK = "on_train_epoch_end"
-
-
-class _BarVote(NamedTuple):
-    is_drawn: int
-    lacks_bar: int
 
 
 class ProgressBar(Patch):
@@ -30,48 +29,79 @@ class ProgressBar(Patch):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._read_early: list[tuple[Any, Any]] = []  # keys, with their metrics of torchmetrics
+        self._applies = False
+        self._until_said: Wraps | None = None
+        self._read_early: dict[Label, Any] = {}
+
+    @staticmethod
+    @override
+    def targets(internals: Internals) -> list[Target]:
+        return [*fit_targets(internals), *filter(None, [internals.log.read])]
 
     @override
     def on_fit_start(self) -> None:
-        fit = self.fit
-        if not fit.can_talk:
-            return
-        bar = fit.trainer.progress_bar_callback
-        # Lightning 1.5 has yet to switch the other ranks' bars off.
-        is_drawn = bar is not None and fit.trainer.is_global_zero and _reads_values(bar, fit.package)
-        vote = fit.coordinator.vote(_BarVote(is_drawn=is_drawn, lacks_bar=bar is None))
-        if vote.is_drawn and not (vote.lacks_bar or is_drawn):
-            fit.wrap_callback(bar, _HOOK, self._epoch_end)
-            if not is_lightnings(getattr(fit.module, _HOOK), fit.package):
-                fit.wraps.wrap(fit.module, _HOOK, self._modules_hook)
+        fit, bar = self.fit, self.fit.trainer.progress_bar_callback
+        # With no hook of the user's after the bar's, the other ranks' next collectives are these very reductions.
+        self._applies = fit.has_own_hook(_HOOK) and bool(fit.shared_callbacks & {"ProgressBar", "ProgressBarBase"})
+        if self._applies and bar is not None:
+            fit.wrap_callback(bar, _HOOK, self._hook_of_bar)
+            if fit.is_own_hook(fit.module, _HOOK):
+                fit.wraps.wrap(fit.module, _HOOK, self._hook_of_module)
+            fit.cleanup.callback(self._stop_listening)
 
-    def _epoch_end(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        results = self.fit.trainer._results or {}
-        pending = [each for each in results.values() if self._is_reduced_when_read(each)]
-        self._read_early = [(each.meta.name, None if each.is_tensor else each.value) for each in pending]
-        _ = self.fit.trainer.progress_bar_metrics
+    @override
+    def on_epoch_end(self) -> None:
+        fit = self.fit
+        if self._applies and fit.can_meet and fit.internals.log.read and not self._until_said:
+            self._until_said = Wraps()
+            fit.wrap_target(fit.internals.log.read, self._read, self._until_said)
+
+    def _read(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._pending():
+            self._does_any_rank_read(True)
         return wrapped(*args, **kwargs)
 
-    def _modules_hook(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Reading early has made a difference only if this hook communicates, or changes a metric."""
-        progress, read_early, self._read_early = self.fit.coordinator.progress, self._read_early, []
-        collectives = progress.users_collectives
+    @override
+    def on_decision_due(self) -> None:
+        self._does_any_rank_read(True)
+
+    def _hook_of_bar(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = wrapped(*args, **kwargs)
-        for name, metric in read_early:
-            if progress.users_collectives != collectives or (metric is not None and metric._computed is None):
-                self.note_change(f"every rank reduced {portable(name)} before on_train_epoch_end, as the bar does")
+        if self._does_any_rank_read(False):
+            self._read_early = self._pending()
+            _ = self.fit.trainer.progress_bar_metrics
         return result
 
-    def _is_reduced_when_read(self, entry: Any) -> bool:
-        if not hasattr(entry, "meta") or not entry.meta.on_epoch or entry.has_reset:
+    def _does_any_rank_read(self, does_this_one: bool) -> bool:
+        if not self._until_said:
             return False
-        return bool(entry.meta.sync.should or self.fit.internals.log.forces_sync or not entry.is_tensor)
+        self._stop_listening()
+        return bool(self.fit.ranks.highest([does_this_one])[0])
 
+    def _stop_listening(self) -> None:
+        if self._until_said:
+            self._until_said.undo()
+        self._until_said = None
 
-def _reads_values(bar: Any, package: str) -> bool:
-    """As Lightning's own do, if they are drawn. A subclass's hook is taken to call its base's."""
-    is_known = is_a(bar, "TQDMProgressBar", package) or is_a(bar, "RichProgressBar", package)
-    # Before 1.5.10 Rich's bar has only the empty hook of every callback.
-    has_hook = getattr(type(bar), _HOOK) is not getattr(sys.modules[package].Callback, _HOOK)
-    return is_known and has_hook and bool(bar.is_enabled)
+    def _hook_of_module(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Reading early has made a difference only if this hook communicates, or changes a metric."""
+        read_early, self._read_early = self._read_early, {}
+        collectives = collectives_issued()
+        result = wrapped(*args, **kwargs)
+        for label, entry in read_early.items():
+            if collectives_issued() != collectives or (not entry.is_tensor and entry.value._computed is None):
+                self.note_change(
+                    f"only rank 0's bar reduced {label.name} before on_train_epoch_end. Stock would have hung or got "
+                    "it wrong. Every rank reduced it there"
+                )
+        return result
+
+    def _pending(self) -> dict[Label, Any]:
+        """Return the entries whose next read starts a collective."""
+        forces_sync = self.fit.internals.log.forces_sync
+        return {
+            label: entry
+            for label, entry in epoch_entries(self.fit.trainer._results or {}).items()
+            if entry._computed is None
+            and (gathers_itself(entry) or (entry.is_tensor and (label.is_synced or forces_sync)))
+        }

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import sys
+import textwrap
 import warnings
 from typing import Any, Iterable
 
 PREFIX = "lightning_ddp_patches: "
+_WIDTH = 110
 log = logging.getLogger("lightning_ddp_patches")
 
 
@@ -49,6 +51,20 @@ def complain(message: str, fatal: bool) -> None:
     if fatal:
         raise RuntimeError(PREFIX + message)
     announce(message)
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """Return the text in lines that fit a terminal, also after our prefix. Paths and settings are never split."""
+    lead = indent or " " * len(PREFIX)
+    lines = textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=f"{indent}  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return indent + "\n".join(lines).lstrip()
 
 
 def first_few(names: list[str], limit: int = 8) -> str:

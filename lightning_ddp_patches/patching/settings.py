@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from .messages import announce
+
 MODE_VARIABLE = "LIGHTNING_DDP_PATCHES"
 SKIP_VARIABLE = "LIGHTNING_DDP_PATCHES_SKIP"
 ENABLE_VARIABLE = "LIGHTNING_DDP_PATCHES_ENABLE"
@@ -27,6 +29,9 @@ class Settings(NamedTuple):
     @property
     def repairs(self) -> bool:
         return self.mode in ("on", "strict")
+
+    def allows(self, patch: str) -> bool:
+        return patch not in self.skipped and (not self.only or patch in self.only)
 
 
 def read_mode() -> str:
@@ -55,15 +60,19 @@ def _read_report(mode: str) -> Path | None:
     typed = os.environ.get(REPORT_VARIABLE, "").strip()
     if not typed or mode == "off":
         return None
-    path = Path(typed).expanduser().absolute()
-    if path.is_dir():
-        raise ValueError(f"{REPORT_VARIABLE}={typed!r} is a folder. Name a file, such as audit.json.")
+    try:
+        path = Path(typed).expanduser().absolute()
+        if path.is_dir():
+            raise IsADirectoryError("it is a folder. Name a file, such as audit.json")
+    except (OSError, RuntimeError, ValueError) as error:  # RuntimeError for an unknown ~user
+        announce(f"no report is written to {REPORT_VARIABLE}={typed!r}: {error}.", may_raise=False)
+        return None
     os.environ.setdefault(JOB_VARIABLE, os.urandom(8).hex())
     return path
 
 
 def _typed_names(variable: str) -> list[str]:
-    return os.environ.get(variable, "").lower().replace(",", " ").split()
+    return os.environ.get(variable, "").lower().replace("-", "_").replace(",", " ").split()
 
 
 def _read_names(variable: str, valid: list[str], mode: str) -> frozenset[str]:

@@ -38,5 +38,5 @@ class Target(NamedTuple):
 class Method(NamedTuple):
     """A method of a live object. It is wrapped on that object's own class, so overrides are covered."""
 
-    holder: str  # attribute path from the trainer
+    holder: str  # attribute path from the trainer, or empty for the trainer itself
     base: Target

@@ -48,7 +48,14 @@ class Wraps:
 
     def __init__(self) -> None:
         self._replaced: list[tuple[Any, str, Any, Any]] = []
+        self._held: list[SharedWraps] = []
         self._active: Any = [True]  # wrapt tests its truth in each call, which for a list runs no Python
+
+    def __enter__(self) -> Wraps:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.undo()
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> Any:
         # On a class, take the raw attribute: `getattr` would bind a classmethod.
@@ -83,7 +90,14 @@ class Wraps:
 
         self.wrap(next(base for base in type(instance).__mro__ if name in vars(base)), name, for_instance)
 
+    def hold(self, shared: SharedWraps) -> None:
+        """Keep these in place too, until this set is undone."""
+        shared.hold()
+        self._held.append(shared)
+
     def undo(self) -> None:
+        while self._held:
+            self._held.pop().release()
         # A wrapper that someone else has wrapped or copied since cannot be removed, so it goes inert.
         self._active.clear()
         while self._replaced:

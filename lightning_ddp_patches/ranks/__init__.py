@@ -1,1 +1,1 @@
-"""How ranks agree, and say where they are, over the job's own group and store. Knows no gradients."""
+"""How ranks talk: collectives at meeting points, the notice, and the job's store. Knows no Lightning."""

@@ -1,150 +1,97 @@
-"""Agreements as all-reduces on the job's own group. Every rank has to make the same calls, in the same order."""
+"""Plain collectives on the job's own group, for places that every rank passes. The host waits for each."""
 
 from __future__ import annotations
 
 import ctypes
 import hashlib
-import math
 import pickle
+import secrets
 from collections import deque
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Sequence, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .masks import lowest_of
-from .tallies import Tallies, Tally
-from .traffic import unwatched
-
 _Value = TypeVar("_Value")
-_Record = TypeVar("_Record", bound=tuple)  # type: ignore[type-arg]
-_DIGEST_BYTES = 8
-_ALL_ONES = (1 << 8 * _DIGEST_BYTES) - 1
-
-
-class Alike(NamedTuple):
-    """A field of a vote, which tells afterwards whether every rank gave the same value."""
-
-    digest: int
-    is_unanimous: bool = True
-
-    @staticmethod
-    def of(value: object) -> Alike:
-        """For a value whose `repr` is the same on every rank that has it."""
-        return Alike(digest_of(repr(value).encode()))
+_DIGEST_BYTES = 6  # so that a float64 holds a digest exactly
 
 
 def digest_of(data: bytes) -> int:
+    """Return a number that stands for `data`, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=_DIGEST_BYTES).digest(), "little")
 
 
-class Held(Generic[_Value]):
-    def __init__(self, value: _Value, ranks: int) -> None:
-        self.value, self.ranks = value, ranks  # a mask of those that gave it
+class Ranks:
+    """The ranks of one process group. All of them have to make the same calls, in the same order."""
 
-
-class _Pickled(NamedTuple):
-    content: Alike
-
-
-class Collectives:
     def __init__(self, group: Any, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank: int = group.rank()
         self.size: int = group.size()
-        self._widths: dict[type, list[int]] = {}  # of each kind of record's fields. They grow alike on all ranks
-        # If gloo's thread were the last to hold one, it would enter Python to free it. A loader worker that is
+        # If gloo's thread were the last to hold a tensor, it would enter Python to free it. A loader worker that is
         # forked at that moment never starts.
-        self._kept_alive: deque[torch.Tensor] = deque(maxlen=4)
+        self._kept_alive: deque[Any] = deque(maxlen=4)
 
-    def vote(self, mine: _Record) -> _Record:
-        """Merge a named tuple over the ranks. Its fields are flags and masks, which are ORed, or `Alike`.
+    def highest(self, numbers: Sequence[float]) -> list[float]:
+        """Return the highest value that any rank gave for each number."""
+        return self._reduce_numbers(numbers, dist.ReduceOp.MAX)
 
-        NCCL has no OR, so each bit travels as a byte and the maximum is taken.
-        """
-        widths = self._widths.setdefault(type(mine), [2 * _DIGEST_BYTES] * len(mine))
-        while True:
-            exponents = bytes(0 if isinstance(field, Alike) else field.bit_length().bit_length() for field in mine)
-            merged = self._maximum(exponents + b"".join(map(_encoded, mine, widths)))
-            needed = [max(width, 1 << exponent) for width, exponent in zip(widths, merged)]
-            if needed == widths:
-                break
-            widths[:] = needed
-        fields: list[Any] = []
-        start = len(mine)
-        for field, width in zip(mine, widths):
-            fields.append(_decoded(field, merged[start : start + width]))
-            start += width
-        return type(mine)(*fields)
+    def total(self, numbers: Sequence[float]) -> list[float]:
+        """Return the sum over the ranks of each number."""
+        return self._reduce_numbers(numbers, dist.ReduceOp.SUM)
 
-    def abstain(self, fields: int) -> None:
-        """Take part in a vote of so many `Alike`s without waiting for it. None of them comes out unanimous."""
-        abstention = torch.zeros(fields * (1 + 2 * _DIGEST_BYTES), dtype=torch.uint8, device=self.device)
-        abstention[fields:] = 255
-        self._start(abstention, dist.ReduceOp.MAX)
+    def are_equal(self, value: object) -> bool:
+        """Return True if every rank gave a value with this `repr`."""
+        return self._have_one_digest(repr(value).encode())
 
-    def gather(self, mine: _Value) -> list[Held[_Value]]:
-        """The ranks' values, lowest rank first. One that several ranks have travels once."""
-        pickled = pickle.dumps(mine)
-        digest = digest_of(pickled)
-        if self.vote(_Pickled(Alike(digest))).content.is_unanimous:
-            return [Held(mine, (1 << self.size) - 1)]
-        labels = torch.zeros(self.size, 2, dtype=torch.int64, device="cpu")
-        labels[self.rank, 0], labels[self.rank, 1] = digest >> 1, len(pickled)
-        holders: dict[tuple[int, int], int] = {}
-        for rank, (label, length) in enumerate(self._reduce(labels, dist.ReduceOp.SUM).tolist()):
-            holders[label, length] = holders.get((label, length), 0) | 1 << rank
-        parts = [pickled if lowest_of(ranks) == self.rank else bytes(size) for (_, size), ranks in holders.items()]
-        merged, held, start = self._maximum(b"".join(parts)), [], 0
-        for (_, length), ranks in holders.items():
-            held.append(Held(pickle.loads(merged[start : start + length]), ranks))
-            start += length
-        return held
+    def barrier(self) -> None:
+        self.highest([0])
 
-    def add_up(self, mine: Tallies, with_extremes: bool) -> Tallies:
-        """For tallies that have the same keys, in the same order, on every rank."""
-        own = list(mine.values())
-        sums = self._reduce_numbers([[each.total, each.weight, math.isnan(each.lowest)] for each in own], "SUM")
-        extremes = [[-each.lowest, each.highest] for each in own]
-        extremes = self._reduce_numbers(extremes, "MAX") if with_extremes else extremes
-        merged = {}
-        for (key, tally), (total, weight, nans), (minus_lowest, highest) in zip(mine.items(), sums, extremes):
-            lowest, highest = (math.nan, math.nan) if nans else (-minus_lowest, highest)
-            merged[key] = Tally(total, weight, lowest, highest, self.size, tally.is_double)
-        return merged
+    def new_name(self) -> str:
+        """Return a name that all ranks share and that no other run has, for keys in the store."""
+        return f"{int(self.highest([secrets.randbits(48)])[0]):x}"
 
-    def close(self) -> None:
-        self._kept_alive.clear()
+    def gather(self, value: _Value) -> list[_Value]:
+        """Return each rank's value. Only a digest travels if they are all equal."""
+        pickled = pickle.dumps(value)
+        if self._have_one_digest(pickled):
+            return [value] * self.size
+        longest = int(self.highest([len(pickled)])[0])
+        own = torch.zeros(longest, dtype=torch.uint8, device="cpu")
+        ctypes.memmove(own.data_ptr(), pickled, len(pickled))
+        own = own.to(self.device)
+        gathered = [torch.empty_like(own) for _ in range(self.size)]
+        self._kept_alive.append((own, gathered))
+        self.group.allgather([gathered], [own]).wait()
+        on_host = [tensor.cpu() for tensor in gathered]
+        return [pickle.loads(ctypes.string_at(tensor.data_ptr(), longest)) for tensor in on_host]
 
-    def _reduce_numbers(self, rows: list[list[float]], operation: str) -> Any:
-        numbers = torch.tensor(rows, dtype=torch.float64, device="cpu")
-        return self._reduce(numbers, getattr(dist.ReduceOp, operation)).tolist()
+    def first_objection(self, objection: str | None) -> str | None:
+        """Return the objection of the lowest rank that has one."""
+        objections = self.gather(objection)
+        for rank, theirs in enumerate(objections):
+            if theirs:
+                return theirs if len(set(objections)) == 1 else f"on rank {rank}, {theirs}"
+        return None
 
-    def _maximum(self, data: bytes) -> bytes:
-        tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
-        ctypes.memmove(tensor.data_ptr(), data, len(data))
-        tensor = self._reduce(tensor, dist.ReduceOp.MAX)
-        return ctypes.string_at(tensor.data_ptr(), len(data))
+    def all_reduce(self, tensor: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+        """Return the reduced tensor, on the group's device. A contiguous one that is there is reduced in place."""
+        tensor = tensor.to(self.device).contiguous()
+        self.start_all_reduce(tensor, operation).wait()
+        return tensor
 
-    def _reduce(self, tensor: torch.Tensor, operation: Any) -> torch.Tensor:
-        tensor = tensor.to(self.device)
-        self._start(tensor, operation).wait()
-        return tensor.cpu()
-
-    def _start(self, tensor: torch.Tensor, operation: Any) -> Any:
+    def start_all_reduce(self, tensor: torch.Tensor, operation: Any) -> Any:
         options = dist.AllreduceOptions()
         options.reduceOp = operation
         self._kept_alive.append(tensor)
-        return unwatched(self.group, "allreduce")([tensor], options)
+        return self.group.allreduce([tensor], options)
 
+    def _have_one_digest(self, data: bytes) -> bool:
+        digest = digest_of(data)
+        highest, minus_lowest = self.highest([digest, -digest])
+        return highest == -minus_lowest
 
-def _encoded(field: Alike | int, width: int) -> bytes:
-    if isinstance(field, Alike):  # beside its complement, whose maximum tells the minimum
-        return b"".join((half & _ALL_ONES).to_bytes(_DIGEST_BYTES, "little") for half in (field.digest, ~field.digest))
-    return bin(field)[:1:-1].encode().ljust(width, b"0")[:width]
-
-
-def _decoded(mine: Alike | int, merged: bytes) -> Alike | int:
-    if isinstance(mine, Alike):
-        return Alike(int.from_bytes(merged[:_DIGEST_BYTES], "little"), merged == _encoded(mine, len(merged)))
-    return int(merged[::-1], 2)
+    def _reduce_numbers(self, numbers: Sequence[float], operation: Any) -> list[float]:
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        reduced: list[float] = self.all_reduce(tensor, operation).tolist()
+        return reduced

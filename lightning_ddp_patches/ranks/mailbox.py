@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import threading
-from typing import Any
+import time
+from typing import Any, Iterator
 
 import torch.distributed as dist
 
 from ..releases.pytorch import SHORTEST_SAFE_VALUE
 
 _store_in_use = threading.RLock()  # before torch 1.11, two threads that use one client mix their messages up
+
+
+def attempt_number() -> str:
+    """Return how often torchrun has restarted the ranks. Its store keeps the keys of the earlier attempts."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
+def delete_key(store: Any, key: str) -> None:
+    """Delete a key if that can be done. An old store cannot delete, and rank 0 may have ended and taken it along."""
+    with contextlib.suppress(RuntimeError):
+        store.delete_key(key)
+
+
+def pauses(longest: float) -> Iterator[float]:
+    """Sleep a little longer each time, and yield the seconds slept so far. A suspended job adds nothing to them."""
+    slept = 0.0
+    while True:
+        yield slept
+        pause = min(0.0002 + slept / 10, longest)
+        time.sleep(pause)
+        slept += pause
 
 
 class Folder:
@@ -35,6 +58,7 @@ class Mailbox:
         self.size: int = dist.get_world_size()
 
     def count(self, key: str, more: int = 0) -> int:
+        """Add to the key's counter, and return it."""
         return int(self._store.add(f"{key}/count", more))
 
     def put(self, key: str, value: Any) -> None:
@@ -42,12 +66,10 @@ class Mailbox:
         self.count(key, 1)
 
     def peek(self, key: str) -> Any:
-        """None if it is not there. `get` alone would wait for it."""
+        """Return the key's value, or None. The store's own `get` would wait for it."""
         return pickle.loads(self._store.get(key)) if self.count(key) else None
 
     def delete(self, key: str) -> None:
-        """That others cannot see it any more. An old store cannot delete."""
-        self._store.set(f"{key}/count", "0")
-        with contextlib.suppress(RuntimeError):
-            self._store.delete_key(f"{key}/count")
-            self._store.delete_key(key)
+        self._store.set(f"{key}/count", "0")  # which hides it where the store cannot delete
+        delete_key(self._store, f"{key}/count")
+        delete_key(self._store, key)

@@ -1,28 +1,27 @@
-"""Learns through the job's key-value store whether every rank has the package, with the same settings.
+"""Learns through the job's store whether every rank has the package, with the same settings.
 
-A rank without it takes no part, so nothing here is a collective. `add` is the one way to read a key
-on every torch without waiting for it, and a wait that times out corrupts the store's client.
+A rank without the package takes no part, so no collective is sent until all are known to have it. A rank is counted
+only once, so the keys that an earlier attempt has left in torchrun's store change nothing.
+
+`add` is the one way to read a key on every torch without waiting for it. A wait that times out corrupts the client.
 """
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-import zlib
 from collections import Counter
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from ..patching.messages import PREFIX, log, ranks_in_words
 from ..releases.pytorch import enforced_timeout, store_of
-from .waiting import SECONDS_TO_NAME_A_WAIT, pauses
+from .collectives import Ranks
+from .mailbox import Folder, delete_key, pauses
 
-_ONE_RANK = 1 << 44  # a rank's mark is this plus a digest of its settings, so a sum of marks also counts ranks
-_DIGEST = (1 << 24) - 1
-_COMPLETE, _INCOMPLETE = 1, 2
+SECONDS_TO_NAME_A_WAIT = 300.0
 _LONGEST_PAUSE = 0.25
+_PRESENT, _EXCUSED = "present", "excused"
 
 _calls: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()  # so far, by group and occasion
 
@@ -34,68 +33,64 @@ class Attendance(NamedTuple):
 
 class RollCall:
     def __init__(self, group: Any, occasion: str, settings: str) -> None:
-        self._group, self._occasion = group, occasion
-        self._mark = _ONE_RANK + (zlib.crc32(settings.encode()) & _DIGEST)
+        self._group, self._occasion, self._settings = group, occasion, settings
         self._store: Any = None
 
-    def answer(self) -> None:
+    def answer(self, is_excused: bool = False) -> None:
+        """Say that this rank has the package. One that is excused has it switched off, and asks nothing."""
         store = store_of(self._group)
-        if store is not None and self._store is None:
-            calls = _calls.setdefault(self._group, Counter())
-            calls[self._occasion] += 1
-            self._store = dist.PrefixStore(f"lightning_ddp_patches/{self._occasion}{calls[self._occasion]}", store)
-            self._store.add(f"rank{self._group.rank()}", self._mark)
-            self._store.add("marks", self._mark)
+        if store is None or self._store is not None:
+            return
+        calls = _calls.setdefault(self._group, Counter())
+        calls[self._occasion] += 1
+        self._store = Folder(store, f"{self._occasion}{calls[self._occasion]}of{self._group.size()}")
+        own_key = f"rank{self._group.rank()}"
+        if is_excused:
+            self._store.add(_EXCUSED, 1)
+        if not self._store.add(own_key, 0):
+            self._store.add(_PRESENT, 1)
+            self._store.add(own_key, 1)
 
     def attendance(self, device: torch.device, follows_barrier: bool) -> Attendance:
-        """A rank that has not answered before a barrier never will. Without one, we wait for every rank's answer."""
-        if self._store is None:
-            return Attendance(True)
-        if not follows_barrier:
-            self._poll("marks", lambda total: total // _ONE_RANK >= self._group.size(), device)
-        complaint, absent = None, 0
-        if self._store.add("readers", 1) == 1:  # one rank decides for all
-            complaint, absent = self._decide()
-            self._store.add("verdict", _INCOMPLETE if complaint else _COMPLETE)
-        verdict = self._poll("verdict", bool, device)
-        self.leave(absent)
-        return Attendance(verdict == _COMPLETE, complaint)
-
-    def leave(self, absent: int = 0) -> None:
-        """The last rank to leave deletes the keys."""
-        size = self._group.size()
-        if self._store is not None and self._store.add("left", 1 + absent) == size:
-            with contextlib.suppress(RuntimeError):  # an old FileStore cannot delete
-                for key in ("marks", "readers", "verdict", "left", *(f"rank{rank}" for rank in range(size))):
-                    self._store.delete_key(key)
-
-    def _decide(self) -> tuple[str | None, int]:
-        if self._store.add("marks", 0) == self._group.size() * self._mark:
-            return None, 0
-        marks = self._marks()
-        absent = [rank for rank, mark in enumerate(marks) if not mark]
-        unlike = [rank for rank, mark in enumerate(marks) if mark != marks[0]]
-        if absent:
-            return f"the package is missing or switched off on {ranks_in_words(absent)}", len(absent)
+        """Return whether all ranks take part. One that has not answered before a barrier never will."""
+        if self._store is not None:
+            if not follows_barrier:
+                self._wait_for_all(device)
+            if self._store.add(_PRESENT, 0) < self._group.size() or self._store.add(_EXCUSED, 0):
+                absent = ranks_in_words(self._absent()) or "some rank"
+                is_first = self._store.add("complaints", 1) == 1
+                return Attendance(False, f"the package is missing or switched off on {absent}" if is_first else None)
+        ranks = Ranks(self._group, device)
+        settings = ranks.gather(self._settings)
+        if self._store is not None:
+            self._delete_keys(ranks)
+        unlike = ranks_in_words(rank for rank, theirs in enumerate(settings) if theirs != settings[0])
         if unlike:
-            return f"the package's version or settings on {ranks_in_words(unlike)} are not those of rank 0", 0
-        return None, 0
+            complaint = f"the package's version or settings on {unlike} are not those of rank 0"
+            return Attendance(False, None if ranks.rank else complaint)
+        return Attendance(True)
 
-    def _marks(self) -> list[int]:
-        return [self._store.add(f"rank{rank}", 0) for rank in range(self._group.size())]
+    def _delete_keys(self, ranks: Ranks) -> None:
+        """The count goes last, so a job that dies here leaves it too high, which is harmless, and never too low."""
+        delete_key(self._store, f"rank{ranks.rank}")
+        ranks.barrier()
+        if ranks.rank == 0:
+            delete_key(self._store, _PRESENT)
+            delete_key(self._store, _EXCUSED)
 
-    def _poll(self, key: str, is_final: Callable[[int], bool], device: torch.device) -> int:
-        timeout, has_named = enforced_timeout(self._group, device), False
+    def _absent(self) -> list[int]:
+        return [rank for rank in range(self._group.size()) if not self._store.add(f"rank{rank}", 0)]
+
+    def _wait_for_all(self, device: torch.device) -> None:
+        timeout, has_named_wait = enforced_timeout(self._group, device), False
         for slept in pauses(_LONGEST_PAUSE):
-            value: int = self._store.add(key, 0)
-            if is_final(value):
-                return value
+            if self._store.add(_PRESENT, 0) >= self._group.size():
+                return
             is_overdue = timeout is not None and slept > timeout.total_seconds()
-            if is_overdue or (slept > SECONDS_TO_NAME_A_WAIT and not has_named):
-                has_named = True
-                absent = ranks_in_words(rank for rank, mark in enumerate(self._marks()) if not mark)
+            if is_overdue or (slept > SECONDS_TO_NAME_A_WAIT and not has_named_wait):
+                has_named_wait = True
+                absent = ranks_in_words(self._absent())
                 wait = f"{PREFIX}{self._occasion} has waited {slept:.0f} s for {absent}, which may lack the package."
                 if is_overdue:
                     raise RuntimeError(f"{wait} That is the process group's time-out.")
                 log.warning("%s", wait)
-        raise AssertionError("pauses never end")

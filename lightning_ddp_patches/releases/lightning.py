@@ -28,27 +28,28 @@ class Internals(NamedTuple):
     inner_backward: Method  # the part of that between those hooks
     step_output: Target  # turns what `training_step` returned into a loss
     step_result: Target  # hands the step's outputs to the loop
-    # Takes stand-ins for None out of those: (step_result's object, its result, what step_output made of each).
-    forget_stand_ins: Callable[[Any, Any, list[Any]], None]
+    # Takes placeholder losses out of those: (step_result's object, its result, what step_output made of each).
+    forget_placeholders: Callable[[Any, Any, list[Any]], None]
     strategy: str
     precision: str
     automatic: str  # the object that has `automatic_optimization`
     whole_run: Target = Target("trainer.trainer", "Trainer.fit", 1)  # from before the process group exists
+    all_gather: Target | None = None  # of the strategy, which `self.all_gather` calls with each tensor
     averages_manual_backward: bool = False  # where DDP's guess is right
     has_prediction_writer: bool = False
     rejects_none: bool = False  # raises if `training_step` returns None on several ranks
     stage: Target | None = None  # a run that also evaluates and predicts, and has a barrier that the loop may lack
-    meets_at_setup: bool = False  # loaders, and from 1.8 the tuner's loops, can come before the fit's barrier
+    meets_at_setup: bool = False  # it has a barrier right after the hook `setup`, which is before any loader is made
     # These have tables of their own.
     loop: LoopInternals = LOOP_INTERNALS["1.0"]
     data: LoaderInternals = LOADER_INTERNALS["1.0"]
     log: LogInternals = LOG_INTERNALS["1.0"]
 
 
-def _forget_in_batch_outputs(_: Any, result: Any, stand_ins: list[Any]) -> None:
+def _forget_in_batch_outputs(_: Any, result: Any, placeholders: list[Any]) -> None:
     # These releases skip the optimizer's step or `zero_grad` after a None, so the loop must see a loss.
     for outputs in result.get("training_step_output_for_epoch_end", ()):
-        outputs[:] = [output for output in outputs if not any(output is each[0] for each in stand_ins)]
+        outputs[:] = [output for output in outputs if not any(output is each[0] for each in placeholders)]
 
 
 def _precision_backward(holder: str) -> Method:
@@ -67,14 +68,14 @@ _V1_0 = Internals(
     inner_backward=Method("accelerator_backend", _ACCELERATOR_BACKWARD),
     step_output=Target("trainer.training_loop", "TrainLoop._process_training_step_output", 2),
     step_result=Target("trainer.training_loop", "TrainLoop.run_training_batch", 1),
-    forget_stand_ins=_forget_in_batch_outputs,
+    forget_placeholders=_forget_in_batch_outputs,
     strategy="accelerator_backend",
     precision="precision_connector.backend",
     automatic="train_loop",
 )
 _V1_0_6 = _V1_0._replace(
     step_result=Target("trainer.training_loop", "TrainLoop.training_step_and_backward", 1),
-    forget_stand_ins=lambda loop, _, __: setattr(loop, "_curr_step_result", None),
+    forget_placeholders=lambda loop, _, __: setattr(loop, "_curr_step_result", None),
 )
 _V1_2 = _V1_0_6._replace(
     runs=(Target(_TRAINER, "Trainer.run_train", 1),),
@@ -86,17 +87,21 @@ _V1_2 = _V1_0_6._replace(
     automatic="lightning_module",
     averages_manual_backward=True,
 )
-_V1_3 = _V1_2._replace(whole_run=Target(_TRAINER, "Trainer._run", 1), has_prediction_writer=True)
+_V1_3 = _V1_2._replace(
+    whole_run=Target(_TRAINER, "Trainer._run", 1),
+    has_prediction_writer=True,
+    all_gather=Target("plugins.training_type.parallel", "ParallelPlugin.all_gather", 2),
+)
 _V1_4 = _V1_3._replace(
     runs=(Target(_TRAINER, "Trainer._run_train", 1),),
     step_output=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._process_training_step_output", 2),
     step_result=Target("loops.batch.training_batch_loop", "TrainingBatchLoop._run_optimization", 1),
-    forget_stand_ins=lambda _, result, __: result.clear(),
+    forget_placeholders=lambda _, result, __: result.clear(),
 )
 _V1_5 = _V1_4._replace(
     step_output=Target("loops.optimization.optimizer_loop", "ClosureResult.from_training_step_output", 1),
     step_result=Target("loops.optimization.optimizer_loop", "Closure.consume_result", 1),
-    forget_stand_ins=lambda _, result, __: setattr(result, "loss", None),
+    forget_placeholders=lambda _, result, __: setattr(result, "loss", None),
 )
 _V1_6 = _V1_5._replace(
     hooks=Target(_TRAINER, "Trainer._call_callback_hooks", 2),
@@ -105,6 +110,7 @@ _V1_6 = _V1_5._replace(
     inner_backward=_precision_backward("strategy"),
     strategy="strategy",
     meets_at_setup=True,
+    all_gather=Target("strategies.parallel", "ParallelStrategy.all_gather", 2),
 )
 _V1_8 = _V1_6._replace(runs=(*_V1_6.runs, Target("loops.fit_loop", "FitLoop.run", 1)))
 _V2_0 = _V1_8._replace(
@@ -143,7 +149,10 @@ def internals_of(release: Version) -> Internals:
 
 def fit_targets(internals: Internals) -> list[Target]:
     """What anything that attaches to a fit needs."""
-    methods = (internals.training_step, internals.backward, internals.inner_backward)
+    loop = internals.loop
+    of_step = (internals.training_step, internals.backward, internals.inner_backward)
+    of_loop = (loop.feed, loop.batch_done, loop.validation, loop.epoch_done, *filter(None, [loop.train_start]))
+    methods = (*of_step, *of_loop, *internals.log.batches_done)
     return [*internals.runs, internals.hooks, *(method.base for method in methods)]
 
 

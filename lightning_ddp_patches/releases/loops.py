@@ -19,6 +19,8 @@ class Feed(enum.Enum):
 class LoopInternals(NamedTuple):
     evaluations: tuple[Target, ...]  # a whole `validate`, `test` or `predict`, in each rank
     module_hooks: Target  # calls the module: (trainer, hook name, *arguments)
+    batch_done: Method  # the last thing that a batch runs, after its hooks
+    validation: Method  # one whole validation in a fit, with its hooks
     epoch_done: Method  # the last thing that an epoch runs
     feed: Method
     feed_kind: Feed
@@ -26,23 +28,26 @@ class LoopInternals(NamedTuple):
     epoch: str = "current_epoch"  # what `set_epoch` gets
     batch_count: str = "num_training_batches"  # where it can be set
     batches_begun: str | None = None  # in this epoch, which a resumed one does not start at
-    manual_steps: str | None = None  # the progress that makes `global_step` under manual optimization
-    scaler: str = "precision_plugin.scaler"
+    train_start: Method | None = None  # calls `on_train_start`, where the loop then looks at `should_stop`
+    loader_setup: Target | None = None  # counts the training loader's batches, for `estimated_stepping_batches`
     stream_end_is_a_step: bool = False  # `global_step` moves on once more when a loader without a length ends
     saves_after_failure: Method | None = None  # the last checkpoint, which an exception does not skip
 
 
 _TRAINER = "trainer.trainer"
 _EPOCH_LOOP = "loops.epoch.training_epoch_loop"
+_LOGGER_CONNECTOR = "trainer.connectors.logger_connector"
+_VALIDATION_LOOP = "fit_loop.epoch_loop.val_loop"
 _V1_0 = LoopInternals(
     evaluations=(Target(_TRAINER, "Trainer.run_test", 1),),
     module_hooks=Target(_TRAINER, "Trainer.call_hook", 2),
+    batch_done=Method("train_loop", Target("trainer.training_loop", "TrainLoop.on_train_batch_end", 1)),
+    validation=Method("", Target(_TRAINER, "Trainer.run_evaluation", 1)),
     epoch_done=Method("train_loop", Target("trainer.training_loop", "TrainLoop.run_training_epoch", 1)),
     feed=Method(
         "data_connector", Target("trainer.connectors.data_connector", "DataConnector.get_profiled_train_dataloader", 2)
     ),
     feed_kind=Feed.RETURNED,
-    scaler="scaler",
     stream_end_is_a_step=True,
 )
 _V1_1 = _V1_0._replace(
@@ -50,7 +55,6 @@ _V1_1 = _V1_0._replace(
 )
 _V1_2 = _V1_1._replace(
     evaluations=(*_V1_0.evaluations, Target(_TRAINER, "Trainer.run_predict", 1)),
-    scaler="precision_plugin.scaler",
     stream_end_is_a_step=False,
 )
 _V1_3 = _V1_2._replace(
@@ -59,6 +63,9 @@ _V1_3 = _V1_2._replace(
 )
 _V1_4 = _V1_3._replace(
     evaluations=(Target(_TRAINER, "Trainer._run_evaluate", 1), Target(_TRAINER, "Trainer._run_predict", 1)),
+    train_start=Method("fit_loop", Target("loops.fit_loop", "FitLoop.on_run_start", 1)),
+    batch_done=Method("logger_connector", Target(_LOGGER_CONNECTOR, "LoggerConnector.on_batch_end", 1)),
+    validation=Method(_VALIDATION_LOOP, Target("loops.dataloader.evaluation_loop", "EvaluationLoop.run", 1)),
     epoch_done=Method("fit_loop", Target("loops.fit_loop", "FitLoop.on_advance_end", 1)),
 )
 _V1_5 = _V1_4._replace(
@@ -70,7 +77,8 @@ _V1_6 = _V1_5._replace(
     module_hooks=Target(_TRAINER, "Trainer._call_lightning_module_hook", 2),
     feed_kind=Feed.FETCHER,
     epoch="fit_loop.epoch_progress.current.processed",
-    manual_steps="fit_loop.epoch_loop.batch_loop.manual_loop.optim_step_progress",
+    batch_done=Method("_logger_connector", Target(_LOGGER_CONNECTOR, "LoggerConnector.on_batch_end", 1)),
+    loader_setup=Target(_TRAINER, "Trainer.reset_train_dataloader", 1),
 )
 _V2_0 = _V1_6._replace(
     evaluations=(),  # `Internals.stage` runs them
@@ -78,7 +86,10 @@ _V2_0 = _V1_6._replace(
     epoch_done=Method("fit_loop", Target("loops.fit_loop", "_FitLoop.on_advance_end", 1)),
     feed=Method("fit_loop.epoch_loop", Target("loops.training_epoch_loop", "_TrainingEpochLoop.on_run_start", 2)),
     batch_count="fit_loop.max_batches",
-    manual_steps="fit_loop.epoch_loop.manual_optimization.optim_step_progress",
+    train_start=Method("fit_loop", Target("loops.fit_loop", "_FitLoop.on_run_start", 1)),
+    batch_done=Method("_logger_connector", Target(_LOGGER_CONNECTOR, "_LoggerConnector.on_batch_end", 1)),
+    validation=Method(_VALIDATION_LOOP, Target("loops.evaluation_loop", "_EvaluationLoop.run", 1)),
+    loader_setup=Target("loops.fit_loop", "_FitLoop.setup_data", 1),
 )
 
 LOOP_INTERNALS = {

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import sys
 import weakref
-from collections import deque
 from datetime import timedelta
 from typing import Any, Callable, TypeVar, cast
 from urllib.parse import urlparse
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from ..patching.versions import Releases, release_of
 from ..patching.wrapping import Wraps
@@ -26,22 +25,14 @@ def torch_in(releases: Releases) -> bool:
     return release is not None and releases.holds(release)
 
 
-# Here stock DDP leaves a local gradient alone until a synchronising backward reaches its parameter.
+# With `find_unused_parameters`, these leave a local gradient alone until a synchronising backward reaches its
+# parameter. The others remember it, and raise if it has been set to None since.
 STOCK_POSTPONES_LOCAL_GRADIENTS = torch_in(Releases("1.9", "2.4"))
+CONSTRUCTION_IS_A_BARRIER = torch_in(Releases("1.12"))  # of DDP, which then gathers the ranks' counts of parameters
+BROADCAST_KEEPS_VERSIONS = torch_in(Releases("2.13"))  # of DDP's buffers, so autograd sees no change in them
 CAN_VIEW_AS_INTEGERS = torch_in(Releases("1.8"))
-BUCKETS_TAKE_COMPLEX = torch_in(Releases("2.3"))
 # Their tensors are traced and hold no values that could be read in passing.
 TRACING_DEVICES = ("meta", "lazy", "xla")
-# How many of `_DDPSink.apply`'s arguments come before the outputs. The first leads to the reducer.
-SINK_LEADING_ARGUMENTS = 2 if torch_in(Releases("1.10", "2.1")) else 1
-# The names that `GradBucket`'s methods had in torch 1.7 to 1.9.
-OLD_BUCKET_METHODS = {
-    "get_index": "index",
-    "get_tensor": "buffer",
-    "set_tensor": "set_buffer",
-    "get_per_parameter_tensors": "gradients",
-    "is_the_last_bucket_to_allreduce": "is_last",
-}
 
 
 # Tensors and autograd.
@@ -56,25 +47,18 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets and hasattr(torch, "_foreach_copy_"):
-        torch._foreach_copy_(targets, sources)
-    else:
-        deque(map(torch.Tensor.copy_, targets, sources), maxlen=0)
-
-
-def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
-
-
-def is_capturing_cuda_graph() -> bool:
-    can_tell = torch.cuda.is_initialized() and hasattr(torch.cuda, "is_current_stream_capturing")
-    return can_tell and bool(torch.cuda.is_current_stream_capturing())
-
-
 def of_accelerator(device: torch.device, name: str) -> Any:
     """`torch.cuda.Event`, say, for any kind of device. None on the CPU, and where the device has no such thing."""
     return None if device.type == "cpu" else getattr(getattr(torch, device.type, None), name, None)
+
+
+def synchronize_stream(device: torch.device) -> None:
+    """Wait until an accelerator's current stream has done all that it was given."""
+    current_stream, synchronize = of_accelerator(device, "current_stream"), of_accelerator(device, "synchronize")
+    if current_stream:
+        current_stream(device).synchronize()
+    elif synchronize:
+        synchronize(device)
 
 
 def has_pending_work(device: torch.device) -> bool | None:
@@ -96,23 +80,12 @@ def grad_scaler_class() -> Any:
 
 # Process groups.
 
-GROUP_METHODS = {
-    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier"),
-    *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced", "all_gather_single"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced", "reduce_scatter_single"),
-    *(
-        "all_gather_single_coalesced",
-        "reduce_scatter_single_coalesced",
-        "alltoall",
-        "alltoall_base",
-        "all_to_all_single",
-    ),
-    *("send", "recv", "recv_anysource"),
-}
+_GROUPS_COUNT = torch_in(Releases("1.9"))
+_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "barrier", "broadcast", "gather", "reduce", "reduce_scatter")
+_counted_in_python = 0
 # Old stores make a value's `bytes` without the GIL, which can crash if Python's allocator for small objects serves it.
 SHORTEST_SAFE_VALUE = 513
 STORE_HAS_LOCK = torch_in(Releases("1.11"))
-_UNUSED_TAG = 0x7FDD9A7C
 # One lasts as long as its group, as torch's own does. Closing it earlier would wait for every forked loader worker.
 _own_clients: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
@@ -137,13 +110,6 @@ def _backend_of(group: Any, device: torch.device) -> Any:
     return group
 
 
-def raise_if_disconnected(group: Any, device: torch.device, rank: int) -> None:
-    """On gloo, as a collective would if that rank has died. A rank that lives never notices this receive."""
-    backend = _backend_of(group, device)
-    if type(backend).__name__ == "ProcessGroupGloo":
-        getattr(backend.recv, "stock", type(backend).recv)(backend, [torch.zeros(1, device="cpu")], rank, _UNUSED_TAG)
-
-
 def enforced_timeout(group: Any, device: torch.device) -> timedelta | None:
     """How long a collective on `group` may wait. None where it waits for ever, or torch does not tell."""
     backend = _backend_of(group, device)
@@ -164,17 +130,32 @@ def nccl_times_out() -> bool:
     return is_on("NCCL_BLOCKING_WAIT", False) or is_on("NCCL_ASYNC_ERROR_HANDLING", torch_in(Releases("2.1")))
 
 
-def collectives_issued(group: Any) -> int:
-    """A count that also moves for `send`, `recv` and `monitored_barrier`. Before torch 1.9 it never moves."""
-    try:
-        return int(group._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError):
-        return 0
+def takes_cpu_tensors(group: Any) -> bool:
+    backend = str(dist.get_backend() if group is None else dist.get_backend(group)).lower()
+    return any(name in backend for name in ("gloo", "mpi", "ucc", "cpu:", "undefined"))
 
 
-def counter_of(group: Any) -> Callable[[], int]:
-    """`collectives_issued` with no Python around it, for a group on which that has been seen to move."""
-    return cast("Callable[[], int]", group._get_sequence_number_for_group)
+def count_collectives_in_python(wraps: Wraps) -> None:
+    """Before torch 1.9 a group does not count its collectives, so count the calls of `torch.distributed`."""
+
+    def counted(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        global _counted_in_python
+        _counted_in_python += 1
+        return wrapped(*args, **kwargs)
+
+    for name in () if _GROUPS_COUNT else _COLLECTIVES:
+        wraps.wrap(dist, name, counted)
+
+
+def collectives_issued(group: Any = None) -> int:
+    """Return a count that moves with each collective of this group, or of any group. Ranks' counts can differ."""
+    if not _GROUPS_COUNT:
+        return _counted_in_python
+    count = 0
+    for counting in list(_registry("pg_map")) if group is None else [group]:
+        with contextlib.suppress(AttributeError, RuntimeError):  # its back end does not count
+            count += counting._get_sequence_number_for_group()
+    return count
 
 
 def _registry(name: str) -> Any:
@@ -183,31 +164,25 @@ def _registry(name: str) -> Any:
     return getattr(c10d._world, name) if hasattr(c10d, "_world") else getattr(c10d, f"_{name}")
 
 
-def known_groups() -> list[Any]:
-    return [group for group in _registry("pg_map") if isinstance(group, dist.ProcessGroup)]
-
-
-def ranks_of(group: Any) -> list[int] | None:
-    """Their numbers in the job. None for a group that was built directly."""
-    numbers = _registry("pg_group_ranks").get(group)
-    return None if numbers is None else sorted(numbers, key=numbers.get)
-
-
 def store_of(group: Any) -> Any:
-    """A part of the job's key-value store for this group's ranks. None for a group that was built directly."""
+    """Return a part of the job's store for this group's ranks, or None for a group that was built directly."""
     store = _registry("pg_map").get(group, (None, None))[1]
     return dist.PrefixStore(str(_registry("pg_names").get(group)), store) if store else None
 
 
-def store_for_threads(group: Any) -> Any:
+def default_group() -> Any:
+    return dist.distributed_c10d._get_default_group()
+
+
+def store_for_threads() -> Any:
     """The job's store, if it has one. Before torch 1.11 a TCPStore's client has no lock, so we need our own."""
     if not dist.is_initialized():
         return None
-    store = store_of(group) or store_of(dist.distributed_c10d._get_default_group())
+    world = default_group()
+    store = store_of(world)
     address = urlparse(dist.distributed_c10d._default_pg_init_method or "")
     if STORE_HAS_LOCK or address.scheme not in ("env", "tcp"):
         return store
-    world = dist.distributed_c10d._get_default_group()
     if world not in _own_clients:
         shared = _registry("pg_map")[world][1]
         host = getattr(shared, "host", None) or address.hostname or os.environ.get("MASTER_ADDR")
@@ -217,31 +192,6 @@ def store_for_threads(group: Any) -> Any:
 
 
 # DistributedDataParallel.
-
-_HAS_DELAYED = "_static_graph_delay_allreduce_enqueued"  # from torch 2.1, in the place of `num_iterations`
-
-
-def split_by_size(tensors: list[torch.Tensor], limits: list[int]) -> list[list[int]]:
-    assignment = dist._compute_bucket_assignment_by_size(tensors, limits)
-    return list(assignment[0] if isinstance(assignment, tuple) else assignment)
-
-
-def bucket_limits(ddp: Any) -> list[int]:
-    """Bucket sizes in bytes. The last one repeats."""
-    config = getattr(ddp, "_bucket_config", None)
-    if config:
-        return list(config.per_bucket_bytes_caps or [config.first_bucket_bytes_cap, config.bucket_bytes_cap])
-    first = min(dist._DEFAULT_FIRST_BUCKET_BYTES, ddp.bucket_bytes_cap)
-    if not getattr(ddp, "bucket_bytes_cap_default", True):
-        first = ddp.bucket_bytes_cap
-    return list(getattr(ddp, "bucket_bytes_cap_list", None) or [first, ddp.bucket_bytes_cap])
-
-
-def first_bucket_limits(ddp: Any) -> list[int]:
-    """The sizes that torch's reducer starts with, before it has seen a backward."""
-    custom = getattr(getattr(ddp, "_bucket_config", None), "per_bucket_bytes_caps", None)
-    is_one_bucket = torch_in(Releases("1.12")) and not ddp.find_unused_parameters and not custom
-    return [sys.maxsize] if is_one_bucket else bucket_limits(ddp)
 
 
 def parameters_at_construction(ddp: Any) -> list[torch.Tensor] | None:
@@ -258,39 +208,21 @@ def logged_hook_name(ddp: Any) -> str:
     return str(ddp._get_ddp_logging_data().get("comm_hook", "")) if hasattr(ddp, "_get_ddp_logging_data") else ""
 
 
-def native_buckets(reducer: Any, dense: list[torch.Tensor], group: Any) -> list[Any] | None:
-    """`GradBucket`s with which `reducer` can run its hook. None before torch 1.10, where it cannot."""
-    if not hasattr(reducer, "_run_comm_hook"):
-        return None
-    try:
-        return list(reducer._get_zeros_like_grad_buckets())
-    except RuntimeError:  # torch 1.12 and 1.13 trip over a sparse bucket, so borrow from a reducer that has none
-        lender = dist.Reducer(dense, [list(range(len(dense)))], [sys.maxsize], group)
-        return list(lender._get_zeros_like_grad_buckets())
-
-
 def name_of_buffer_broadcast(ddp: Any) -> str:
     return "_sync_buffers" if hasattr(ddp, "_sync_buffers") else "_sync_params"
 
 
+def name_of_buffer_switch(ddp: Any) -> str:
+    """Return the attribute that says whether `forward` broadcasts the buffers."""
+    return "forward_sync_buffers" if hasattr(ddp, "forward_sync_buffers") else "broadcast_buffers"
+
+
+def broadcasts_buffers(ddp: Any) -> bool:
+    return bool(getattr(ddp, name_of_buffer_switch(ddp)))
+
+
 def is_static(ddp: Any) -> bool:
     return bool(vars(ddp).get("static_graph"))
-
-
-def has_trained_statically(ddp: Any) -> bool:
-    """Whether a static graph's first backward, which only counts gradients, is behind it."""
-    return is_static(ddp) and bool(vars(ddp).get("num_iterations") or vars(ddp).get(_HAS_DELAYED))
-
-
-def end_first_static_backward(ddp: Any) -> None:
-    if _HAS_DELAYED in vars(ddp):
-        setattr(ddp, _HAS_DELAYED, True)
-
-
-def restart_static_graph(ddp: Any) -> None:
-    """For a new reducer, to which the next backward is the first."""
-    ddp.reducer._set_static_graph()
-    vars(ddp).update({"num_iterations": 0} if "num_iterations" in vars(ddp) else {_HAS_DELAYED: False})
 
 
 def is_joining(ddp: Any) -> bool:
@@ -301,15 +233,14 @@ def is_joining(ddp: Any) -> bool:
     )
 
 
-def is_in_distributed_autograd() -> bool:
-    try:
-        return bool(dist.rpc._is_current_rpc_agent_set() and dist.autograd._current_context())
-    except (AttributeError, RuntimeError):  # it is not built in, or this thread has no context
-        return False
+def build_reducer(ddp: Any, module: torch.nn.Module) -> Any:
+    """Return a twin of the wrapper around `module`, whose new reducer searches for unused parameters.
 
-
-def build_stock_reducer(ddp: Any) -> None:
-    """Give the wrapper a reducer and a logger as its constructor did."""
-    takes = inspect.signature(ddp._ddp_init_helper).parameters
-    arguments: list[Any] = [*ddp._build_params_for_reducer(), {}, False] if takes else []
-    ddp._ddp_init_helper(*arguments[: len(takes)])
+    It is made as unpickling makes one. The constructor would also broadcast the weights, which a graph that is still in
+    use would take for a change. Before torch 1.9 this is a collective all the same.
+    """
+    state = {**vars(ddp), "_modules": {"module": module}, "_module_copies": [module]}
+    state.update(find_unused_parameters=True, static_graph=False, parameters_to_ignore=(), _comm_hooks=[])
+    twin = object.__new__(DistributedDataParallel)
+    twin.__setstate__(state)
+    return twin

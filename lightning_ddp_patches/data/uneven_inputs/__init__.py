@@ -1,30 +1,31 @@
 """A rank whose loader ends first leaves the epoch, and the others wait for its gradients for ever.
 
-We keep it in Lightning's loop, on copies of its last batch, with a `training_step` that stands by. So it
-counts as zero in each backward, and meets the others in every validation, checkpoint and scheduler step.
-`epoch.py` finds where the epoch ends, `stand_in.py` takes the step's place, and `hand_over.py` makes up for
-what a manual step would have done.
+We even the shards out at the loader: such a rank gets its last batch again until the longest shard ends, and counts as
+zero. So every rank runs the same loop, with the same hooks, validations and checkpoints. `epoch.py` fetches the
+batches, and `standing_by.py` makes a repeated one count for nothing.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from typing import TYPE_CHECKING, Any
 
 from ...fit.fit import Fit
 from ...fit.listener import override
+from ...fit.lockstep import NO_LENGTH
+from ...fit.notice import Notice
 from ...fit.patch import Patch
 from ...patching.messages import warn
-from ...patching.targets import Target
 from ...patching.versions import Releases
-from ...releases.lightning import Internals, fit_targets
+from ...patching.wrapping import Wraps
+from ...ranks.notices import Notices
+from ...releases.lightning import Internals
+from .. import loaders
+from ..loader_requests import changed
 from .batch_feed import BatchFeed, Fetch
-from .epoch import UnevenEpoch
-from .hand_over import HandOver
-from .stand_in import DataReach, StandIn, cleared_gradients
-
-if TYPE_CHECKING:
-    from ...gradients.engines.engine import Averaged
+from .epoch import EvenEpoch
+from .estimate import estimate_from_longest_shard
+from .standing_by import StandingBy
 
 _IDLE_SHARE_TO_WARN = 0.1
 
@@ -37,90 +38,74 @@ class UnevenInputs(Patch):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._epoch: UnevenEpoch | None = None
-        self._epochs = 0
-        self._hears_hooks = False  # a fork's loop may go around them
-        self._stand_in, self._hand_over = StandIn(fit), HandOver(fit)
-        self._has_warned = False
-        self._has_kept_local = False  # its last backward
+        self._counts: tuple[float, float] | None = None  # the shortest and the longest, if this epoch is evened out
+        self._has_stream = self._has_warned = False
+        self._own_count = math.inf
+        self._epoch: EvenEpoch | None = None
+        self._for_this_epoch = contextlib.ExitStack()
 
     @staticmethod
     @override
-    def targets(internals: Internals) -> list[Target]:
-        loop = internals.loop
-        return [*fit_targets(internals), loop.feed.base, loop.epoch_done.base, loop.module_hooks]
+    def install(package: str, internals: Internals, wraps: Wraps) -> None:
+        estimate_from_longest_shard(package, internals, wraps)
 
     @override
     def on_fit_start(self) -> None:
-        BatchFeed(self.fit, self._begin_epoch).start()
-        self.fit.cleanup.callback(self._end_epoch)
+        BatchFeed(self.fit, self._fetch_for_epoch).start()
+        self.fit.cleanup.enter_context(self._for_this_epoch)
 
     @override
-    def on_train_start(self) -> None:
-        self._hears_hooks = True
+    def on_epoch_notice_due(self, notice: Notice) -> None:
+        trainer = self.fit.trainer
+        notice.has_stream = any(map(loaders.is_stream, loaders.loaders_in(trainer.train_dataloader)))
+        interval = trainer.val_check_batch or 0
+        notice.validation_interval = 0 if interval == math.inf else int(interval)
 
     @override
-    def on_backward_start(self, is_local: bool) -> None:
-        epoch, self._has_kept_local = self._epoch, is_local
-        if epoch and epoch.is_uneven and not self.fit.is_automatic and self.fit.driver:
-            progress, parameters = self.fit.coordinator.progress, self.fit.driver.engine.index.parameters
-            reach = progress.data_reach or DataReach(0, -1)
-            cleared = cleared_gradients({slot: each.grad for slot, each in parameters.items()})
-            progress.data_reach = reach._replace(cleared=cleared | (reach.cleared or 0))
+    def on_epoch_notice(self, highest: Notice, lowest: Notice) -> None:
+        fit, trainer = self.fit, self.fit.trainer
+        self._has_stream = lowest.batch_count == NO_LENGTH or bool(highest.has_stream)
+        lengths_differ = highest.batch_count != lowest.batch_count
+        if not (fit.in_lockstep and fit.repairs_gradients and (self._has_stream or lengths_differ)):
+            return
+        self._own_count = trainer.num_training_batches
+        longest = math.inf if lowest.batch_count == NO_LENGTH else highest.batch_count
+        self._counts = lowest.batch_count, longest
+        if lengths_differ:
+            self._for_this_epoch.enter_context(changed(trainer, fit.internals.loop.batch_count, longest))
+        if lowest.validation_interval not in (0, highest.validation_interval):
+            self._for_this_epoch.enter_context(changed(trainer, "val_check_batch", highest.validation_interval))
 
-    @override
-    def on_bare_backward(self, slots: list[int], is_local: bool) -> None:
-        self._has_kept_local = is_local
-
-    @override
-    def on_gradients_averaged(self, averaged: Averaged) -> None:
-        epoch, progress = self._epoch, self.fit.coordinator.progress
-        if epoch and averaged.bulletin.uneven_epoch == epoch.number:
-            epoch.note_uneven()
-            progress.data_reach = progress.data_reach and progress.data_reach._replace(cleared=None)
-
-    @override
-    def on_optimizer_stepped(self, optimizer: Any) -> None:
-        driver = self.fit.driver
-        if driver and not driver.engine.index.ever_averaged and self._has_kept_local:
-            self.fit.in_lockstep = False  # each rank trains by itself, as in local SGD, so none waits for another
-        self._hand_over.note_step(optimizer)
-        self._stand_in.note_step(optimizer)
+    def _fetch_for_epoch(self, stock: Fetch, first_index: int) -> Fetch | None:
+        if self._counts is None:
+            return None
+        fit = self.fit
+        standing_by = self._for_this_epoch.enter_context(StandingBy(fit))
+        notices = Notices(fit.ranks, EvenEpoch.FIELDS_OF_NOTICE) if self._has_stream else None
+        self._epoch = EvenEpoch(fit, stock, first_index, self._own_count, self._counts, notices, standing_by)
+        return self._epoch.fetch
 
     @override
     def on_batch_end(self) -> None:
-        epoch = self._epoch
-        if epoch and epoch.is_uneven and self.fit.in_lockstep:
-            self._hand_over.run(self._stand_in.is_idle, epoch.is_ending)
-        self._hand_over.forget_steps()
+        if self._epoch and not self.fit.in_lockstep:  # the first step has shown that the job has a way of its own
+            self._for_this_epoch.close()
+
+    @override
+    def on_batches_done(self) -> None:
+        if not self.fit.is_evaluating:
+            self.fit.is_standing_by = False
 
     @override
     def on_epoch_done(self) -> None:
-        epoch = self._epoch
-        if epoch and epoch.is_uneven and not self._has_warned:
+        epoch, self._epoch, self._counts = self._epoch, None, None
+        self._for_this_epoch.close()
+        if epoch and self.fit.in_lockstep and epoch.count - epoch.shortest > _IDLE_SHARE_TO_WARN * epoch.count:
             self._warn_of_idling(epoch)
-        self._end_epoch()
 
-    def _begin_epoch(self, fetch: Fetch, first_index: int) -> Fetch:
-        self._end_epoch()
-        self._epochs += 1
-        if not (self._hears_hooks and self.fit.in_lockstep and self.fit.can_talk):
-            return fetch
-        self._epoch = UnevenEpoch(self.fit, self._epochs, fetch, first_index, self._stand_in, self._hand_over.watch)
-        return self._epoch.fetch
-
-    def _end_epoch(self) -> None:
-        if self._epoch:
-            self._epoch.close()
-        self._epoch = None
-        self._stand_in.stop()
-        self._hand_over.reset()
-
-    def _warn_of_idling(self, epoch: UnevenEpoch) -> None:
-        rank, real = min(epoch.real_batches.items(), key=lambda each: each[::-1], default=(0, math.inf))
-        self._has_warned = epoch.count - real > _IDLE_SHARE_TO_WARN * epoch.count
-        if self._has_warned and self.fit.coordinator.rank == 0:
+    def _warn_of_idling(self, epoch: EvenEpoch) -> None:
+        if self.fit.ranks.rank == 0 and not self._has_warned:
+            self._has_warned = True
             warn(
-                f"rank {rank} had data for {real} of this epoch's {epoch.count} batches, and stood by for the rest. "
-                "It counts as zero there, so those steps are smaller. Shards of equal length would train faster."
+                f"a rank had data for {epoch.shortest} of this epoch's {epoch.count} batches, and stood by for the "
+                "rest. It counts as zero there, so those steps are smaller. Shards of equal length would train faster."
             )

@@ -18,8 +18,8 @@ Fetch = Callable[[], Optional[Fetched]]  # None when the epoch has no more
 
 
 class BatchFeed:
-    def __init__(self, fit: Fit, for_each_epoch: Callable[[Fetch, int], Fetch]) -> None:
-        """`for_each_epoch` gets stock's way to fetch and the first batch's index, and gives the way to use."""
+    def __init__(self, fit: Fit, for_each_epoch: Callable[[Fetch, int], Fetch | None]) -> None:
+        """`for_each_epoch` gets stock's way to fetch and the first batch's index, and may return another way."""
         self._fit, self._for_each_epoch = fit, for_each_epoch
         self._of_fetcher = Wraps()
 
@@ -54,15 +54,18 @@ class BatchFeed:
                 refusals.append(error)
                 return None
 
-        index, ours = first, self._for_each_epoch(fetch, first)
-        while True:
+        def numbered(ours: Fetch) -> Iterator[Any]:
+            index = first - 1
             fetched = ours()
-            if fetched is None:
-                break
-            yield index, tuple(fetched)
-            index += 1
-        if refusals and index == first:
-            raise refusals[0]
+            while fetched is not None:
+                index += 1
+                yield index, tuple(fetched)
+                fetched = ours()
+            if refusals and index < first:
+                raise refusals[0]
+
+        ours = self._for_each_epoch(fetch, first)
+        return numbered(ours) if ours else stock
 
     def _intercept(self, fetcher: Any, first: int) -> None:
         self._of_fetcher.undo()
@@ -77,10 +80,11 @@ class BatchFeed:
         ours = self._for_each_epoch(fetch, first)
 
         def next_batch(*_: Any) -> Any:
-            fetched = ours()
+            fetched = ours() if ours else None
             if fetched is None:
                 raise StopIteration
             fetcher.done = fetched.is_last
             return fetched.item
 
-        self._of_fetcher.wrap_in_class(fetcher, "__next__", next_batch)
+        if ours:
+            self._of_fetcher.wrap_in_class(fetcher, "__next__", next_batch)

@@ -13,8 +13,7 @@ from ...data import loaders
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ...patching.messages import ranks_in_words
-from ...ranks.masks import members_of
-from ...tensors.checksum import checksum, has_checksum
+from ...ranks.checksum import checksum, has_checksum
 from ..verdict import Finding, Verdict
 from .check import Comparison, Holders
 
@@ -51,7 +50,7 @@ class SameBatches(Comparison):
 
     @override
     def on_loss(self, loss: torch.Tensor) -> None:
-        if self._counted and not self._is_done and len(self._losses) < _BATCHES:
+        if self._fingerprints and not self._is_done and len(self._losses) < _BATCHES:
             self._losses.append(loss.detach().sum().item())
 
     @override
@@ -59,27 +58,27 @@ class SameBatches(Comparison):
         if self._is_done or len(self._fingerprints) < 2:
             return []
         self._is_done = len(self._fingerprints) == _BATCHES
-        # A batch that never changes is a dummy. A counter may be one, and then the ranks' losses differ.
+        # A batch that never changes is a dummy, and a counter may be one. Ranks whose losses differ have done
+        # different work, as when they share prompts and each draws its own completions.
         is_dummy = len(set(self._fingerprints)) < 2 or (self._counted and not self._losses)
-        return [] if is_dummy else [(tuple(self._fingerprints), repr(self._losses) if self._counted else "")]
+        return [] if is_dummy else [(tuple(self._fingerprints), repr(self._losses))]
 
     @override
     def judge(self, holders: Holders, when: str) -> Finding | None:
         if len(self._fingerprints) > 1:
             self.note_checked("that the ranks' first batches differ")
-        (fingerprints, _), ranks = max(
-            holders.items(), key=lambda each: len(members_of(each[1])), default=(((), ""), 0)
-        )
-        if len(members_of(ranks)) < 2:
+        (fingerprints, _), ranks = max(holders.items(), key=lambda pair: len(pair[1]), default=(((), ""), []))
+        if len(ranks) < 2:
             return None
-        evidence = f"{ranks_in_words(members_of(ranks))} had the same first {len(fingerprints)} training batches."
+        evidence = f"{ranks_in_words(ranks)} had the same first {len(fingerprints)} training batches."
         if self._has_stream:
             return Finding(
                 self.code,
                 evidence,
                 "an iterable data set that is not sharded. Lightning cannot shard one, so every rank reads all of it.",
                 "in its `__iter__`, keep this rank's share, as in "
-                "`itertools.islice(samples, torch.distributed.get_rank(), None, torch.distributed.get_world_size())`.",
+                "`itertools.islice(samples, torch.distributed.get_rank(), None, torch.distributed.get_world_size())`. "
+                f"If it draws its samples at random, {self.by_opt_in('rank_seeds')}",
             )
         return Finding(
             self.code,

@@ -6,19 +6,19 @@ from typing import Any, Callable
 
 from ...fit.fit import Fit
 from ...fit.listener import override
+from ...gradients.parameters import ignored_by, unignored_parameters
 from ...patching.messages import first_few
-from ...ranks.positions import Topic
-from ...tensors.checksum import checksum, has_checksum
-from ...tensors.parameters import ignored_by, unignored_parameters
+from ...ranks.checksum import checksum, has_checksum
+from ..posts import Posts
 from ..verdict import Finding, Verdict
-from .check import Check, differing, holders_of, who_differs
+from .check import Holders, PostedCheck, differing, who_differs
 
 
-class EvaluatedWeights(Check):
+class EvaluatedWeights(PostedCheck):
     code = "weights-differ"
 
-    def __init__(self, fit: Fit, verdict: Verdict, should_agree: Callable[[], bool]) -> None:
-        super().__init__(fit, verdict)
+    def __init__(self, fit: Fit, verdict: Verdict, posts: Posts, should_agree: Callable[[], bool]) -> None:
+        super().__init__(fit, verdict, posts)
         self._should_agree = should_agree
         self._is_due = False
 
@@ -31,14 +31,15 @@ class EvaluatedWeights(Check):
         if not (self._is_due and self.fit.is_evaluating):
             return
         self._is_due = False
-        wrapper, coordinator = self.fit.wrapper, self.fit.coordinator
+        wrapper = self.fit.wrapper
         module = self.fit.module if wrapper is None else wrapper.module
         ignored = ignored_by(wrapper) or getattr(module, "_ddp_params_and_buffers_to_ignore", ())
         named = unignored_parameters(module, ignored)
-        mine = [(name, checksum(each)) for name, each in named if each.requires_grad and has_checksum(each)]
-        if not coordinator.ask(Topic.REPORT, "evaluated weights").all_came:
-            return
-        found = differing(holders_of(coordinator.gather(mine)))
+        trained = {name: parameter for name, parameter in named if parameter.requires_grad and has_checksum(parameter)}
+        self.compare(((name, checksum(parameter)) for name, parameter in trained.items()), self._judge)
+
+    def _judge(self, holders: Holders) -> None:
+        found = differing(holders)
         if not self.fit.trains:
             self.note_checked("the weights")
         if found:

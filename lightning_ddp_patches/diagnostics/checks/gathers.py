@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any, Iterator, Mapping
+from typing import Any
 
 import torch
 
+from ...data.nests import shapes_in, tensors_in
 from ...fit.listener import override
 from ...metrics.logbook import arguments_of
 from ...patching.messages import ranks_in_words
-from ...ranks.masks import members_of
-from ...ranks.positions import Topic
+from ...ranks.collectives import digest_of
 from ..hangs.stacks import Site, site_of, stack_of
 from ..verdict import Finding
 from .check import Check
@@ -32,7 +32,7 @@ class GatherCheck(Check):
     def _all_gather(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.boundary:
             given = arguments_of(wrapped, args, kwargs)
-            self.look_at(list(_tensors_in(next(iter(given.values())))), given, site_of(stack_of(sys._getframe())))
+            self.look_at(list(tensors_in(next(iter(given.values())))), given, site_of(stack_of(sys._getframe())))
         return wrapped(*args, **kwargs)
 
 
@@ -41,16 +41,19 @@ class ShapesDiffer(GatherCheck):
 
     @override
     def look_at(self, tensors: list[torch.Tensor], given: dict[str, Any], site: Site) -> None:
-        coordinator = self.fit.coordinator
-        is_of_all = given.get("group") in (None, torch.distributed.group.WORLD)
-        mine = " and ".join(f"{list(each.shape)} of {str(each.dtype)[6:]}" for each in tensors[:8]) or "no tensor"
-        if not (is_of_all and self.fit.can_talk and coordinator.ask(Topic.GATHER).all_came):
+        if not (given.get("group") in (None, torch.distributed.group.WORLD) and self.fit.can_talk):
             return
+        # A gather, as the user's is, so that a rank that is alone here fails just as on stock.
+        own = torch.tensor([digest_of(shapes_in(tensors).encode())], device=self.fit.ranks.device)
+        digests = [torch.empty_like(own) for _ in range(self.fit.ranks.size)]
+        torch.distributed.all_gather(digests, own)
         self.note_checked("the shapes in all_gather")
-        shapes = coordinator.group_ranks(mine)
-        if len(shapes) == 1:
+        if all(torch.equal(digest, own) for digest in digests):
             return
-        words = [f"{each} on {ranks_in_words(members_of(ranks))}" for each, ranks in list(shapes.items())[:3]]
+        holders: dict[str, list[int]] = {}
+        for rank, shapes in enumerate(self.fit.ranks.gather(shapes_in(tensors))):
+            holders.setdefault(shapes, []).append(rank)
+        words = [f"{shapes} on {ranks_in_words(ranks)}" for shapes, ranks in list(holders.items())[:3]]
         try:
             self.verdict.add(
                 Finding(
@@ -62,7 +65,7 @@ class ShapesDiffer(GatherCheck):
                 subject=site.line,
             )
         finally:
-            coordinator.barrier()  # so that rank 0 has spoken before another aborts
+            self.fit.ranks.barrier()  # so that rank 0 has spoken before another aborts
 
 
 class GatherDropsGradient(GatherCheck):
@@ -85,11 +88,3 @@ class GatherDropsGradient(GatherCheck):
                 ),
                 subject=site.line,
             )
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if torch.is_tensor(value):
-        yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(each)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import math
+from functools import partial
 from typing import Any, Iterator
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ...fit.fit import unwrap_optimizer
 from ...fit.listener import override
-from ...metrics.decisions import Decisions
-from ...metrics.logbook import as_number, tally_of
-from ...ranks.positions import Topic
-from ...ranks.tallies import portable
+from ...metrics.decisions import Decision, Decisions
+from ...metrics.logbook import as_number
+from ...ranks.exchange import portable
 from ..verdict import Finding
-from .check import Check
+from .check import Holders, PostedCheck, spread_of
 
 
-class MonitorDiffers(Check):
+class MonitorDiffers(PostedCheck):
     code = "monitor-differs"
 
     @override
@@ -25,39 +27,48 @@ class MonitorDiffers(Check):
         flaw = next(filter(None, (each.flaw(self.fit.package) for each in targets)), None)
         self.note_not_checked(f"monitored values, because {flaw or 'no decision followed one before the audit ended'}")
         if not flaw:
-            Decisions(self.fit, self._deciding, self._by_hand).watch()
+            self._decisions = Decisions(self.fit, self._deciding)
+            self._decisions.watch()
+            self.fit.wraps.wrap(ReduceLROnPlateau, "step", self._plateau_step)
 
     @contextlib.contextmanager
-    def _deciding(self, who: str, keys: list[str], copies: list[dict[str, Any]]) -> Iterator[None]:
+    def _deciding(self, decision: Decision) -> Iterator[None]:
         metrics = self.fit.trainer.callback_metrics
-        with self.boundary:
-            self._compare(who, {repr(portable(key)): metrics.get(key) for key in keys})
+        self._post(decision.who, {repr(portable(key)): metrics.get(key) for key in decision.keys})
         yield
 
-    def _by_hand(self, optimizer: int, value: Any) -> Any:
-        with self.boundary:
-            self._compare(f"the plateau scheduler of optimizer {optimizer}", {"a value": value})
-        return value
+    def _plateau_step(self, wrapped: Any, plateau: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._decisions.is_deciding and plateau and unwrap_optimizer(plateau.optimizer) in self.fit.optimizers():
+            self._post("a plateau scheduler", {"a value": args[0] if args else kwargs.get("metrics")})
+        return wrapped(*args, **kwargs)
 
-    def _compare(self, who: str, values: dict[str, Any]) -> None:
-        coordinator = self.fit.coordinator
-        mine = {key: tally_of(value) for key, value in values.items() if as_number(value) is not None}
-        answer = coordinator.ask(Topic.MONITOR, tuple(values), mine)
-        for key, tally in answer.tallies.items() if answer.all_came else ():
+    def _post(self, who: str, values: dict[str, Any]) -> None:
+        with self.boundary:
+            facts = [
+                (who, key, repr(as_number(value))) for key, value in values.items() if as_number(value) is not None
+            ]
+            self.compare([(who, None, None), *facts], partial(self._judge, who, self.fit.trainer.current_epoch))
+
+    def _judge(self, who: str, epoch: int, holders: Holders) -> None:
+        size = self.fit.ranks.size
+        numbers: dict[str, list[float]] = {}
+        for (_, key, number), ranks in holders.items() if len(holders[who, None, None]) == size else ():
+            if key:
+                numbers.setdefault(key, []).extend([float(number)] * len(ranks))
+        for key, of_ranks in numbers.items():
             self.note_checked("the values that decisions follow")
-            is_nan_everywhere = math.isnan(tally.lowest) and len(coordinator.group_ranks(repr(mine.get(key)))) == 1
-            if tally.ranks < coordinator.size:
-                self._report(key, f"{who} follows {key}, which only {tally.ranks} of {coordinator.size} ranks have")
-            elif not tally.is_unanimous and not is_nan_everywhere:
+            if len(of_ranks) < size:
                 self._report(
-                    key, f"{who} follows {key}, which ranges from {tally.lowest:g} to {tally.highest:g} over the ranks"
+                    key, f"{who} follows {key}, which only {len(of_ranks)} of {size} ranks have in epoch {epoch}."
                 )
+            elif spread_of(of_ranks):
+                self._report(key, f"{who} follows {key}, which {spread_of(of_ranks)} over the ranks in epoch {epoch}.")
 
     def _report(self, key: str, evidence: str) -> None:
         self.verdict.add(
             Finding(
                 self.code,
-                f"{evidence} in epoch {self.fit.trainer.current_epoch}.",
+                evidence,
                 "its last `self.log` has no sync_dist=True, so each rank decides on its own share of the data.",
                 self.by_patch("monitored_values", by_hand="Log the value with sync_dist=True."),
                 patch="monitored_values",

@@ -22,9 +22,8 @@ class SameOrder(Check):
 
     def __init__(self, fit: Fit, verdict: Verdict) -> None:
         super().__init__(fit, verdict)
-        self._passes: dict[
-            int, tuple[Any, list[str]]
-        ] = {}  # by a loader's sampler: its iterator, and its first samples
+        # By a loader's sampler: its iterator, and its first samples.
+        self._passes: dict[int, tuple[Any, list[str]]] = {}
         self._last_epoch: list[list[str]] = []
         self.note_not_checked("the order of the epochs, for which it needs two epochs of a loader that shuffles")
 
@@ -61,7 +60,7 @@ class SameOrder(Check):
         self.verdict.add(
             Finding(
                 self.code,
-                f"epoch {self.fit.coordinator.step.epoch} had the order of the epoch before it in loader {number}. "
+                f"epoch {self.fit.epoch} had the order of the epoch before it in loader {number}. "
                 f"On this rank both began with samples {', '.join(order[:6])}.",
                 "Lightning did not call `set_epoch` on this loader's sampler.",
                 self.by_patch("set_epoch", by_hand="Call it in `on_train_epoch_start`."),

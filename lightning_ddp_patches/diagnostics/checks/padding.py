@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from ...data import loaders
+from ...data.dealing import Unpadded
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ..verdict import Finding, Verdict
@@ -27,7 +28,7 @@ class PaddedEvaluation(Check):
         self._batches.clear()
 
     @override
-    def on_batch(self, batch: Any, loader: int) -> None:
+    def on_evaluation_batch(self, loader: int) -> None:
         self._batches[loader] += 1
 
     @override
@@ -46,6 +47,8 @@ class PaddedEvaluation(Check):
 
     def _look_at(self, loader: Any, name: str) -> None:
         for sampler in loaders.samplers_in(loader):
+            if isinstance(sampler, Unpadded):
+                return
             repeats = loaders.repeats_of(sampler) if isinstance(sampler, DistributedSampler) else 0
             if repeats and not (loader.drop_last and len(sampler) % loader.batch_size):
                 self.verdict.add(

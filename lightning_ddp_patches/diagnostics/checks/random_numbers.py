@@ -10,15 +10,15 @@ import torch
 from torch.utils.data._utils import fetch
 
 from ...data import loaders
-from ...data.random_streams import RandomStreams, States
+from ...data.random_streams import RandomStreams
 from ...fit.fit import Fit
 from ...fit.listener import override
 from ...patching.messages import ranks_in_words
-from ...ranks.masks import members_of
 from ..verdict import Finding, Verdict
 from .check import Comparison, Holders
 
 _STREAMS = ("torch", "random", "numpy", "cuda")
+_STEPS = 3  # outside an audit
 _LOADING = ("loading a batch", "loader workers")
 
 
@@ -28,7 +28,8 @@ class SameRandomNumbers(Comparison):
     def __init__(self, fit: Fit, verdict: Verdict) -> None:
         super().__init__(fit, verdict)
         self._streams = RandomStreams(with_cuda=True)
-        self._before_step: States = {}
+        self._before_step: dict[str, int] = {}
+        self._steps = 0
         self._drawn: set[tuple[str, str, int]] = set()  # where, from which stream, and its states around that
         self._of_loading = memoryview(b"")
 
@@ -36,16 +37,20 @@ class SameRandomNumbers(Comparison):
     def on_fit_start(self) -> None:
         # Memory that forked workers share with this rank. It has a state for each of _LOADING and _STREAMS.
         self._of_loading = memoryview(mmap.mmap(-1, 4 * len(_LOADING) * len(_STREAMS))).cast("I")
-        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher) if self.fit.mode == "audit" else ():
             self.fit.wraps.wrap(fetcher, "fetch", self._fetch)
 
     @override
     def on_batch_start(self, index: int) -> None:
-        self._before_step = self._streams.get()
+        self._before_step = self._streams.digests()
 
     @override
     def on_batch_end(self) -> None:
-        self._drawn.update(("training steps", *each) for each in _used(self._before_step, self._streams.get()).items())
+        used = _used(self._before_step, self._streams.digests())
+        self._drawn.update(("training steps", stream, states) for stream, states in used.items())
+        self._steps += 1
+        if self._steps == _STEPS and self.fit.mode != "audit":
+            self.fit.stop_telling(self.on_batch_start, self.on_batch_end)
 
     def _fetch(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         worker = torch.utils.data.get_worker_info()
@@ -53,10 +58,10 @@ class SameRandomNumbers(Comparison):
             return wrapped(*args, **kwargs)
         streams, before = RandomStreams(), {}
         with self.boundary:
-            before = streams.get()
+            before = streams.digests()
         batch = wrapped(*args, **kwargs)
         with self.boundary:
-            for stream, state in _used(before, streams.get()).items():
+            for stream, state in _used(before, streams.digests()).items():
                 place = bool(worker) * len(_STREAMS) + _STREAMS.index(stream)
                 self._of_loading[place] = self._of_loading[place] or state
         return batch
@@ -69,23 +74,25 @@ class SameRandomNumbers(Comparison):
 
     @override
     def judge(self, holders: Holders, when: str) -> Finding | None:
-        contexts = [each.multiprocessing_context for each in loaders.loaders_in(self.fit.trainer.train_dataloader)]
+        contexts = [loader.multiprocessing_context for loader in loaders.loaders_in(self.fit.trainer.train_dataloader)]
         self.note_checked("the global random generators")
-        if any(each and each.get_start_method() != "fork" for each in contexts):
+        if self.fit.mode == "audit" and any(context and context.get_start_method() != "fork" for context in contexts):
             self.verdict.not_checked[f"{self.code} in workers"] = "random numbers in workers that are not forked"
-        same = {fact[:2]: ranks for fact, ranks in holders.items() if len(members_of(ranks)) > 1}
+        same = {fact[:2]: ranks for fact, ranks in holders.items() if len(ranks) > 1}
         if not same:
             return None
         places = "; ".join(f"from {stream} in {where}" for where, stream in sorted(same))
         return Finding(
             self.code,
-            f"{ranks_in_words(members_of(max(same.values())))} draw the same random numbers: {places}.",
+            f"{ranks_in_words(sorted(same.values(), key=len)[-1])} draw the same random numbers: {places}.",
             "every rank has the same seed, so the ranks' noise, dropout masks or augmentations are the same.",
             self.by_opt_in("rank_seeds"),
             patch="rank_seeds",
         )
 
 
-def _used(before: States, after: States) -> dict[str, int]:
+def _used(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
     """Ranks that start alike and then draw different amounts do not go on drawing the same."""
-    return {name: zlib.crc32(state + after[name]) for name, state in before.items() if after[name] != state}
+    return {
+        name: zlib.crc32(repr((state, after[name])).encode()) for name, state in before.items() if after[name] != state
+    }

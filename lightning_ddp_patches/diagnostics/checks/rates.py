@@ -7,7 +7,6 @@ from typing import Any, Hashable, Iterable
 from ...fit.listener import override
 from ...metrics.logbook import as_number
 from ...patching.messages import first_few, ranks_in_words
-from ...ranks.masks import members_of
 from ..verdict import Finding
 from .check import Comparison, Holders, differing
 
@@ -29,8 +28,7 @@ class RatesDiffer(Comparison):
     def judge(self, holders: Holders, when: str) -> Finding | None:
         self.note_checked("the optimizers' settings")
         found = [
-            f"{name} is "
-            + " and ".join(f"{value} on {ranks_in_words(members_of(ranks))}" for ranks, value in values[:3])
+            f"{name} is " + " and ".join(f"{value} on {ranks_in_words(ranks)}" for ranks, value in values[:3])
             for name, values in differing(holders).items()
         ]
         if not found:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch.distributed as dist
+
 from ...data import loaders
 from ...fit.fit import Fit, is_a
 from ...fit.listener import override
-from ...metrics.logbook import LogBook, as_number, tally_of
+from ...metrics.logbook import LogBook, as_number
 from ...patching.messages import first_few
-from ...ranks.positions import Topic
-from ...ranks.tallies import portable
+from ...ranks.exchange import portable
+from ..posts import Posts
 from ..verdict import Finding, Verdict
-from .check import Check
+from .check import Holders, PostedCheck, differing, spread_of
+
+_GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather", "gather_object")
 
 
-class PartialResult(Check):
+class PartialResult(PostedCheck):
     code = "partial-result"
 
-    def __init__(self, fit: Fit, verdict: Verdict) -> None:
-        super().__init__(fit, verdict)
+    def __init__(self, fit: Fit, verdict: Verdict, posts: Posts) -> None:
+        super().__init__(fit, verdict, posts)
         self._book = LogBook(fit)
         self._is_predicting = self._has_gathered = False
 
@@ -30,17 +34,20 @@ class PartialResult(Check):
     @override
     def on_evaluation_start(self) -> None:
         self._is_predicting = bool(getattr(self.fit.trainer, "predicting", False))
-        self.fit.coordinator.progress.before_users_collective = self._note_collective
+        for name in _GATHERS if self._is_predicting else ():
+            if hasattr(dist, name):
+                self.fit.wraps.wrap(dist, name, self._gather)
 
-    def _note_collective(self, name: str, _: Any) -> None:
-        self._has_gathered |= "gather" in name
+    def _gather(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._has_gathered = True
+        return wrapped(*args, **kwargs)
 
     @override
     def on_fit_end(self, result: Any) -> None:
         (self._look_at_predictions if self._is_predicting else self._look_at_values)(result)
 
     def _look_at_predictions(self, result: Any) -> None:
-        fit, size = self.fit, self.fit.coordinator.size
+        fit, size = self.fit, self.fit.ranks.size
         if any(is_a(each, "BasePredictionWriter", fit.package) for each in fit.trainer.callbacks):
             self.note_not_checked("what becomes of each rank's predictions, which a BasePredictionWriter takes")
             return
@@ -58,21 +65,18 @@ class PartialResult(Check):
             )
 
     def _look_at_values(self, result: Any) -> None:
-        values = {key: value for each in result or () if isinstance(each, dict) for key, value in each.items()}
-        mine = {
-            portable(key): tally_of(value)
-            for key, value in values.items()
-            if as_number(value) is not None and not self._book.entry(key).is_rank_zeros
-        }
-        answer = self.fit.coordinator.ask(Topic.REPORT, "a result", mine)
-        if not answer.all_came:
-            return
+        facts = {}
+        for values in filter(lambda values: isinstance(values, dict), result or ()):
+            for key, value in values.items():
+                entry = self._book.entry(key)
+                if as_number(value) is not None and not (entry and entry.is_rank_zeros):
+                    facts[portable(key)] = repr(as_number(value))
+        self.compare(facts.items(), self._judge)
+
+    def _judge(self, holders: Holders) -> None:
         self.note_checked("that the returned values are those of all ranks")
-        words = [
-            f"{key} ranges from {each.lowest:g} to {each.highest:g}"
-            for key, each in answer.tallies.items()
-            if each.lowest < each.highest
-        ]
+        spreads = {key: spread_of([float(number) for _, number in pairs]) for key, pairs in differing(holders).items()}
+        words = [f"{key} {spread}" for key, spread in spreads.items()]
         if words:
             reduces_epochs = self.fit.internals.log.forces_sync
             self.verdict.add(

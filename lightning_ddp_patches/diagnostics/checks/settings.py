@@ -16,7 +16,6 @@ import torch
 from ...fit.fit import Fit, is_lightnings
 from ...fit.listener import override
 from ...patching.messages import first_few, ranks_in_words
-from ...ranks.masks import members_of
 from ..verdict import Finding, Verdict
 from .batches import fingerprints_of
 from .check import Comparison, Holders, differing
@@ -35,6 +34,7 @@ _CAUSES_AND_REMEDIES = {
     _START: ("the ranks resume from different checkpoints, or only some do.", "give every rank the same checkpoint."),
 }
 _OF_RANK = re.compile(r"(^|[._])(seed|rank|device|gpu|gpus|host|hostname|pid|node)($|[._])")
+_NOT_SET = "not set"
 _DEPTH, _MOST_ITEMS, _LONGEST_TEXT = 4, 200, 200
 
 
@@ -71,7 +71,7 @@ class SettingsDiffer(Comparison):
             return None
         words = [
             f"the {kind} {name} is "
-            + " and ".join(f"{value!r} on {ranks_in_words(members_of(ranks))}" for ranks, value in values[:2])
+            + " and ".join(f"{value!r} on {ranks_in_words(ranks)}" for ranks, value in values[:2])
             for (kind, name), values in found.items()
         ]
         causes, remedies = zip(*(_CAUSES_AND_REMEDIES[kind] for kind in dict.fromkeys(kind for kind, _ in found)))
@@ -82,8 +82,9 @@ class SettingsDiffer(Comparison):
         hook = inspect.unwrap(type(owner).prepare_data)
         if not is_lightnings(hook, self.fit.package):
             for name in hook.__code__.co_names:
-                if not hasattr(type(owner), name):
-                    yield name, _shown(vars(owner)[name]) if name in vars(owner) else "not set"
+                default = inspect.getattr_static(type(owner), name, _NOT_SET)
+                if not hasattr(default, "__get__"):  # a method or a property
+                    yield name, _shown(vars(owner).get(name, default))
 
 
 def _flattened(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
@@ -117,10 +118,10 @@ def _folders_of(trainer: Any) -> Iterator[tuple[str, Any]]:
         yield from [(f"logger {number}", folder) for folder in given if folder][:1]
 
 
-def _follows_rank(kind: str, name: str, values: list[tuple[int, Any]]) -> bool:
+def _follows_rank(kind: str, name: str, values: list[tuple[list[int], Any]]) -> bool:
     if kind == _START:
         return False
-    by_rank = {rank: value for ranks, value in values for rank in members_of(ranks)}
+    by_rank = {rank: value for ranks, value in values for rank in ranks}
     is_flag = kind == _HYPERPARAMETER and all(isinstance(each, bool) for each in by_rank.values())
     if _OF_RANK.search(name.lower()) or is_flag:
         return True

@@ -7,16 +7,16 @@ from typing import Any, Hashable, Iterable
 
 from ...fit.fit import Fit
 from ...fit.listener import override
+from ...gradients.parameters import ignored_by, is_in_shared_memory, parameters_of, unignored_parameters
 from ...patching.messages import first_few
-from ...tensors.checksum import checksum, has_checksum
-from ...tensors.parameters import ignored_by, is_in_shared_memory, parameters_of, unignored_parameters
+from ...ranks.checksum import checksum, has_checksum
+from ...releases.pytorch import is_static
 from ..verdict import Finding, Verdict
 from .check import Comparison, Holders, differing, who_differs
 
 
 class WeightsDiffer(Comparison):
     code = "weights-differ"
-    is_cheap = False
 
     def __init__(self, fit: Fit, verdict: Verdict) -> None:
         super().__init__(fit, verdict)
@@ -42,9 +42,8 @@ class WeightsDiffer(Comparison):
         self.fit.stop_telling(self.on_backward_start, self.on_gradients_due)
 
     @override
-    def on_gradients_due(self, optimizer: Any, closure_to_come: bool) -> None:
-        if not closure_to_come:
-            self.on_backward_start(is_local=False)
+    def on_gradients_due(self, optimizer: Any) -> None:
+        self.on_backward_start(is_local=False)
 
     @override
     def facts(self) -> Iterable[Hashable]:
@@ -102,7 +101,10 @@ class WeightsDiffer(Comparison):
                 "call `torch.distributed.all_reduce` on the batch's statistics before the update.",
             )
         own_code = "If your code changes them, give it the same inputs on every rank, or broadcast them afterwards."
-        if self.fit.driver:
+        if is_static(self.fit.wrapper):
+            cause = "static_graph=True, with which DDP averages only the parameters that the first step has used."
+            return cause, f"if later steps use others, set static_graph=False. {own_code}"
+        if self.fit.repairs_gradients:
             return "something other than an averaged gradient changed them on one rank.", own_code
         by_patch = self.by_patch("manual_backward, automatic_backward or rebuild_buckets")
         return (

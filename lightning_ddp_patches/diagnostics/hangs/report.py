@@ -6,7 +6,7 @@ import itertools
 from typing import Callable, NamedTuple, Sequence
 
 from ..verdict import Finding
-from .stacks import Activity, Site
+from .stacks import MEETING_POINT, Activity, Site
 
 CODE = "ranks-stuck"
 _MOST_GROUPS, _MOST_RANGES = 5, 6
@@ -24,6 +24,7 @@ _REMEDIES = {
     "barrier": f"call `barrier` {_ON_EVERY_RANK}.",
     "log": "log a value with sync_dist=True on every rank, or give it rank_zero_only=True and no sync_dist.",
 }
+_WAY_OUT = "If the ranks are meant to part there, set LIGHTNING_DDP_PATCHES=watch."
 _IN_GENERAL = "every rank has to run the same collectives, in the same order."
 
 
@@ -84,7 +85,9 @@ def _cause_and_remedy(
     # Lightning's own barriers are where the other ranks wait, and are not what the user has to change.
     suspects = [site for site in sites if site.hook or "_sync_dist" in site.calls]
     remedies = [remedy for site in suspects for call, remedy in _REMEDIES.items() if call in site.calls]
-    return "a collective that only some ranks run.", remedies[0] if remedies else _IN_GENERAL
+    if remedies or not any(site.calls and site.calls[-1].startswith(MEETING_POINT) for site in sites):
+        return "a collective that only some ranks run.", remedies[0] if remedies else _IN_GENERAL
+    return "a rank has not come to a meeting point of this package.", f"{_IN_GENERAL} {_WAY_OUT}"
 
 
 def _ranges(ranks: list[int]) -> str:

@@ -16,10 +16,24 @@ Stack = List[Tuple[CodeType, int]]  # with line numbers, the outermost first. It
 _LIGHTNING = ("pytorch_lightning", "lightning", "lightning_fabric", "lightning_lite", "lightning_utilities")
 _CALLERS = (*_LIGHTNING, "torchmetrics")
 _PLUMBING = ("torch", "fairscale", "deepspeed", "wrapt", "lightning_ddp_patches")
+MEETING_POINT = "the meeting point"
+_MEETING_POINTS = {  # by our function that holds each
+    "attendance": "at the run's start",
+    "_train_start": "after on_train_start",
+    "_shard": "at a loader's set-up",
+    "set_up": "at a loader's set-up",
+    "on_batches_due": "before an epoch's batches",
+    "_batch_done": "after a batch",
+    "_validation": "around a validation",
+    "_batches_done": "after the batches",
+    "_hooks_done": "after the hooks at an epoch's end",
+    "_showing_agreed_values": "before a decision",
+    "_epoch_done": "between two epochs",
+}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_WAITING_FILES = ("distributed_c10d.py", *(os.path.join("ranks", name) for name in ("collectives.py", "board.py")))
-_WAITING_LINE = re.compile(r"\.wait\(\)|_broadcast_coalesced\(|_rebuild_buckets\(|_verify_\w+\(|self\._rebuild\(")
-_BACKWARD_LINE = re.compile(r"run_backward\(|backward\.run\(\)|= backward\(\)")
+_WAITING_FILES = ("distributed_c10d.py", *(os.path.join("ranks", name) for name in ("collectives.py", "notices.py")))
+_WAITING_LINE = re.compile(r"\.wait\(\)|_broadcast_coalesced\(|_rebuild_buckets\(|_verify_\w+\(")
+_BACKWARD_LINE = re.compile(r"run_backward\(")
 _READING_LINE = re.compile(r"\.(item|cpu|tolist|synchronize)\(\)")
 
 
@@ -51,12 +65,6 @@ def stack_of(frame: FrameType | None) -> Stack:
         stack.append((frame.f_code, frame.f_lineno))
         frame = frame.f_back
     return stack[::-1]
-
-
-def without_polling(stack: Stack) -> Stack:
-    """A rank that polls the store is at one place, though its innermost frames change."""
-    polling = [depth for depth, (code, _) in enumerate(stack) if code.co_filename.endswith(_WAITING_FILES[1:])]
-    return [*stack[: polling[0]], (stack[polling[0]][0], 0)] if polling else stack
 
 
 def activity_of(stack: Stack) -> Activity:
@@ -91,6 +99,10 @@ def site_of(stack: Stack) -> Site:
         if package in _CALLERS or each.co_filename.endswith("distributed_c10d.py")
     ]
     named = [name for name in dict.fromkeys(calls) if not re.match(r"<|wrap|__|decorate", name)]
+    if any(code.co_filename.endswith(_WAITING_FILES[1:]) for code, _ in stack[users[-1] :]):
+        ours = [code.co_name for (code, _), package in zip(stack, packages) if package == "lightning_ddp_patches"]
+        moment = next((name for name in reversed(ours) if name in _MEETING_POINTS), None)
+        named += [f"{MEETING_POINT} {_MEETING_POINTS[moment]}"] if moment else []
     return Site(f"{code.co_filename}:{number}", _source_of(code, number)[:80], hook, tuple(named))
 
 

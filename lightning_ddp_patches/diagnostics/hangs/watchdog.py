@@ -18,29 +18,32 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ...patching.garbage import collection_paused
 from ...patching.messages import PREFIX, log
-from ...ranks.mailbox import Mailbox
-from ...ranks.traffic import Watcher, collectives_started
+from ...patching.wrapping import Wraps
+from ...ranks.mailbox import Mailbox, attempt_number
 from ...releases.lightning import module_of
-from ...releases.pytorch import STORE_HAS_LOCK, collectives_issued, has_pending_work, store_for_threads
+from ...releases.pytorch import STORE_HAS_LOCK, collectives_issued, default_group, has_pending_work, store_for_threads
 from ..verdict import Verdict
 from .report import Whereabouts, busy_line, stuck
-from .stacks import Activity, Site, Stack, activity_of, site_of, stack_of, without_polling
+from .stacks import Activity, Site, Stack, activity_of, site_of, stack_of
 
 SECONDS_A_TICK = 2.0
 _TICKS_TO_REPORT, _TICKS_TO_NAME_BUSY, _TICKS_A_POLL = 15, 150, 5
 _IDLE_SHARE_OF_CPU = 0.2
 _PEER_HAS_GONE = re.compile("Connection (closed|reset) by peer|remote process exit|ncclRemoteError")
 _WAITS = "waits"
+_OF_STRATEGY = ("barrier", "broadcast", "reduce", "all_gather")
 
 
-class Watchdog(Watcher):
+class Watchdog:
     def __init__(self, trainer: Any) -> None:
         self.moves = 0  # such as Lightning's calls of hooks
         self.verdict: Verdict | None = None
         self._trainer, self._home, self._process = trainer, threading.get_ident(), os.getpid()
         self._mailbox: Mailbox | None = None
-        self._is_watching = self._is_on_accelerator = self._has_polled = False
+        self._is_connected = self._has_polled = False
+        self._wraps = Wraps()
         self._last_collectives: list[Stack] = []
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning_ddp_patches watchdog", daemon=True)
@@ -65,8 +68,7 @@ class Watchdog(Watcher):
         self._stopped.set()
         self._thread.join(SECONDS_A_TICK)  # it may be stuck with the store
         self.verdict = None
-        if self._is_watching:
-            self.stop_watching()
+        self._wraps.undo()
         with contextlib.suppress(Exception):
             if isinstance(error, RuntimeError) and _PEER_HAS_GONE.search(str(error)):
                 self._add_report_to(error)
@@ -77,15 +79,25 @@ class Watchdog(Watcher):
 
     def connect(self) -> None:
         """On the rank's own thread, since old torch blocks the whole process while it opens a store."""
-        if not self._is_watching and dist.is_initialized():
-            self._is_watching, self._is_on_accelerator = True, self._device.type != "cpu"
-            self.start_watching()
+        if not self._is_connected and dist.is_initialized():
+            self._is_connected = True
+            if self._device.type != "cpu":
+                self._watch_collectives()
             with contextlib.suppress(RuntimeError, OSError):
                 self._open_mailbox()
 
-    def before_collective(self, group: Any, name: str, args: tuple[Any, ...]) -> Any:
-        if self._is_on_accelerator and name not in ("buffers", "backward", "agreement"):
-            self._last_collectives = [*self._last_collectives[-3:], stack_of(sys._getframe())]
+    def _watch_collectives(self) -> None:
+        """On an accelerator the host goes on past a collective that is stuck, so its stack no longer shows it."""
+        strategy = getattr(self._trainer, "strategy", None) or getattr(self._trainer, "training_type_plugin", None)
+        metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+        for owner, name in (*((strategy, name) for name in _OF_STRATEGY), (metric_class, "_sync_dist")):
+            if hasattr(owner, name):
+                self._wraps.wrap(owner, name, self._note_collective)
+
+    def _note_collective(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        called = [(wrapped.__code__, 0)] if hasattr(wrapped, "__code__") else []
+        self._last_collectives = [*self._last_collectives[-3:], stack_of(sys._getframe()) + called]
+        return wrapped(*args, **kwargs)
 
     @property
     def _device(self) -> Any:
@@ -96,8 +108,8 @@ class Watchdog(Watcher):
 
     def _open_mailbox(self) -> None:
         if self._mailbox is None:
-            store = store_for_threads(dist.distributed_c10d._get_default_group())
-            self._mailbox = Mailbox(store, "hangs") if store is not None else None
+            store = store_for_threads()
+            self._mailbox = Mailbox(store, f"hangs{attempt_number()}") if store is not None else None
 
     def _watch(self) -> None:
         waits = 0
@@ -117,8 +129,10 @@ class Watchdog(Watcher):
                     self._take_part(self._mailbox, stack, is_waiting, some_rank_waits=waits > earlier)
 
     def _look(self) -> Stack:
-        stack = without_polling(stack_of(sys._current_frames().get(self._home)))
-        state = stack, self.moves, collectives_started(), collectives_issued(dist.distributed_c10d._get_default_group())
+        with collection_paused():  # on Python 3.11 a collection inside this call can deadlock
+            # No variable may hold all frames. Ours is among them, and the cycle would keep the rank's tensors.
+            stack = stack_of(sys._current_frames().get(self._home))
+        state = stack, self.moves, collectives_issued(default_group())
         self._still_ticks = self._still_ticks + 1 if state == self._state else 0
         self._state = state
         if not self._still_ticks:
@@ -190,7 +204,9 @@ class Watchdog(Watcher):
 
 
 def _are_together(of_ranks: list[Whereabouts | None]) -> bool:
-    """In one step's backward, which is then merely slow."""
-    return len({each and (each.activity, each.step, each.place) for each in of_ranks}) == 1 and all(
-        each and each.activity is Activity.BACKWARD for each in of_ranks
-    )
+    """Return True if all are in one backward, barrier or collective of Lightning's own, which is then merely slow."""
+    first = of_ranks[0]
+    if first is None or len({theirs and (theirs.activity, theirs.step, theirs.place) for theirs in of_ranks}) > 1:
+        return False
+    is_of_user = bool(first.site.hook) or "_sync_dist" in first.site.calls
+    return first.activity is Activity.BACKWARD or not is_of_user or first.site.calls[-1:] == ("barrier",)

@@ -1,280 +1,245 @@
 """From Lightning 1.4, which keeps a running total for each key and reduces it when it is first read.
 
-Any rank may read early, as rank 0's progress bar does. So a rank at one of the loop's fixed points keeps
-answering until every rank has reached that point.
+What the batches have logged goes in one exchange after them. What a hook logs later is reduced where stock reduces it,
+one key at a time. A rank that lacks such a key answers from the end of the hooks.
 """
 
 from __future__ import annotations
 
-import zlib
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ...fit.fit import Fit, is_lightnings
+from ...fit.listener import FitListener, override
 from ...patching.messages import first_few
-from ...ranks.positions import Answer
-from ...ranks.tallies import Tallies, Tally, portable
+from ...ranks.exchange import Exchanged, Tallies, Tally, exchange, portable
 from ...releases.pytorch import never_compiled
 from ..logbook import name_of_reduction
-from .reducing import REDUCTIONS, EpochValues, as_tensor
+from .entries import METRIC, Label, epoch_entries, gathers_itself, is_shown, tally_of_total
+from .reducing import (
+    BATCHES_DONE,
+    EXTREMES,
+    FIRST_LOADER_DONE,
+    HOOKS_DONE,
+    ONE_VALUE,
+    REDUCTIONS,
+    as_tensor,
+    note_change,
+    note_if_elsewhere,
+)
 from .step_values import StepValues
 
-# Points of an epoch's end, in order: an early read, the end of each loader (1 to 199), of all batches, of the hooks.
-_READ, _BATCHES_DONE, _HOOKS_DONE = 0, 200, 201
-_BEFORE_LIGHTNING_COMPUTES = (_READ, _HOOKS_DONE)
+_HOOKS_OF_TRAINING = ("training_epoch_end", "on_train_epoch_end", "on_epoch_end")
+_HOOKS_OF_EVALUATION = (
+    *("validation_epoch_end", "test_epoch_end"),
+    *("on_validation_epoch_end", "on_test_epoch_end", "on_epoch_end"),
+)
 
 
-class _Label(NamedTuple):
-    """All that a rank needs to show a value that it did not log."""
-
-    key: str
-    part: str  # of a dict that was logged
-    reduction: str  # or "metric", for one of torchmetrics
-    name: str
-    epoch_name: str
-    loader: int | None
-    to_logger: bool
-    to_bar: bool
-    is_synced: bool
-    attribute: str | None
-
-
-class _PlaceOfMetric(NamedTuple):
-    """The key of its place in the order in which a rank would compute its metrics."""
-
-    name: str
-
-
-class RunningTotals:
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
-        self._step_values, self._epoch_values = StepValues(fit), EpochValues(fit)
-        self._of_others: dict[int, dict[_Label, torch.Tensor]] = {}  # by collection
+class RunningTotals(FitListener):
+    def __init__(self, fit: Fit, step_values: StepValues) -> None:
+        self._fit, self._step_values = fit, step_values
+        self._of_others: dict[int, dict[Label, torch.Tensor]] = {}  # values that this rank lacks, by collection
         self._computed_for_others: list[Any] = []  # metrics, which Lightning resets only where they were logged
         self._outdated: list[Any] = []  # those of an epoch that has ended
         self._of_past_epoch: set[int] = set()  # ids of totals. A rank that logs nothing never has them reset
         self._parts: dict[str, torch.Tensor] = {}  # of a dict that is being logged
-        self._is_reading = False
-        self._is_awaited = False  # by a rank that was at a later point when they last met
+        self._may_hooks_log = False  # between the batches and the end of the hooks, if the user has any there
+        self._have_keys_differed = False
 
-    def start(self) -> None:
-        fit, internals = self._fit, self._fit.internals.log
-        assert internals.read, "these releases have one"
-        fit.wrap_target(internals.record, never_compiled(self._record))
-        fit.wrap_target(internals.read, self._read)
-        fit.wrap(internals.reductions[0], self._batches_done)
-        fit.wrap(internals.reductions[1], self._hooks_done)
+    @override
+    def on_fit_start(self) -> None:
+        fit, log = self._fit, self._fit.internals.log
+        assert log.read and log.hooks_done, "these releases have them"
+        fit.wrap_target(log.record, never_compiled(self._record))
+        fit.wrap_target(log.read, self._read)
+        fit.wrap(log.hooks_done, self._hooks_done)
 
-    def _record(self, wrapped: Any, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        meta = metric.meta
-        self._of_past_epoch.discard(id(metric))
-        if meta.on_epoch and (meta.sync.should or self._fit.internals.log.forces_sync or not metric.is_tensor):
-            self._epoch_values.note_logged()
-        if not (meta.on_step and meta.sync.should and self._is_ours(metric)) or not args or args[0].numel() != 1:
-            return wrapped(*args, **kwargs)
-        reduced: list[torch.Tensor] = []
+    # While the batches run.
+
+    def _record(self, wrapped: Any, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        meta = entry.meta
+        self._of_past_epoch.discard(id(entry))
+        if self._fit.is_standing_by and entry.is_tensor and meta.on_epoch and not entry.has_reset:
+            totals = {name: getattr(entry, name).clone() for name in entry._defaults}
+        else:
+            totals = {}
+        if meta.on_step and meta.sync.should and self._is_ours(entry) and args and args[0].numel() == 1:
+            result = self._record_step_value(entry, lambda: wrapped(*args, **kwargs))
+        else:
+            result = wrapped(*args, **kwargs)
+        vars(entry).update(totals)  # a repeated batch has no weight
+        return result
+
+    def _record_step_value(self, entry: Any, record: Any) -> Any:
+        meta, reduced = entry.meta, []
 
         def sync(local: torch.Tensor) -> torch.Tensor:
-            reduced.append(self._reduce_step_value(metric, local))
+            reduced.append(self._reduce_step_value(entry, local))
             return reduced[0]
 
         stock, meta.sync._fn = meta.sync._fn, sync
         try:
-            result = wrapped(*args, **kwargs)
+            result = record()
         finally:
             meta.sync._fn = stock
         if not reduced:  # 1.4 forgets to, if the value is also for the epoch
-            metric._forward_cache = sync(metric._forward_cache)
-            self._note(f"{portable(meta.name)} was reduced in each step", "steps")
+            entry._forward_cache = sync(entry._forward_cache)
+            what = f"this Lightning shows each rank's own {portable(meta.name)} in a step. It was reduced"
+            note_change(self._fit, what, "steps")
         return result
 
-    def _reduce_step_value(self, metric: Any, local: torch.Tensor) -> torch.Tensor:
-        name, reduction = metric.meta.name, name_of_reduction(metric.meta.sync.op)
-        nests = [each for each in self._fit.trainer._results.values() if isinstance(each, dict)]
-        nest, key = next(((nest, key) for nest in nests for key in nest if nest[key] is metric), ({}, None))
+    def _reduce_step_value(self, entry: Any, local: torch.Tensor) -> torch.Tensor:
+        name, reduction = entry.meta.name, name_of_reduction(entry.meta.sync.op)
+        nests = [logged for logged in self._fit.trainer._results.values() if isinstance(logged, dict)]
+        nest, key = next(((nest, key) for nest in nests for key in nest if nest[key] is entry), ({}, None))
         if not nest:
             return self._step_values.reduce(name, local, reduction)
         # Lightning visits a dict's parts in each process's hash order, so they are filled in when all have come.
         result = self._parts[portable(key)] = local.detach().clone()
         if len(self._parts) == len(nest):
             parts, self._parts = self._parts, {}
-            self._note(f"the parts of {portable(name)} were reduced by their names", "parts")
+            what = f"stock may mix up the parts of the dict {portable(name)}. They were reduced by their names"
+            note_change(self._fit, what, "parts")
             for part in sorted(parts):
                 parts[part].copy_(self._step_values.reduce(f"{portable(name)}/{part}", parts[part], reduction))
         return result
 
-    def _is_ours(self, metric: Any) -> bool:
-        meta, sync, fit = metric.meta, metric.meta.sync, self._fit
-        if not metric.is_tensor or meta.enable_graph or sync.rank_zero_only or sync.group is not None:
+    def _is_ours(self, entry: Any) -> bool:
+        meta, sync, fit = entry.meta, entry.meta.sync, self._fit
+        if not entry.is_tensor or meta.enable_graph or sync.rank_zero_only or sync.group is not None:
             return False
         is_of_this_trainer = getattr(sync.fn, "__self__", None) is fit.find(fit.internals.strategy)
-        return (
-            is_of_this_trainer
-            and is_lightnings(sync.fn, fit.package)
-            and name_of_reduction(sync.op) in REDUCTIONS
-            and fit.can_talk
-        )
+        is_plain = is_lightnings(sync.fn, fit.package) and name_of_reduction(sync.op) in REDUCTIONS
+        return is_of_this_trainer and is_plain and fit.can_talk
 
-    def _batches_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # After them.
+
+    @override
+    def on_batches_done(self) -> None:
+        fit, results = self._fit, self._fit.trainer._results
         while self._outdated:
             self._outdated.pop()._computed = None
-        result, results = wrapped(*args, **kwargs), self._fit.trainer._results
-        if results is not None:
+        if results is not None and fit.can_meet:
             loader = getattr(results, "dataloader_idx", None)
-            self._reduce(results, _BATCHES_DONE if loader is None else min(1 + loader, _BATCHES_DONE))
-        return result
-
-    def _hooks_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        results = self._fit.trainer._results
-        if results is not None:
-            self._reduce(results, _HOOKS_DONE)
-            self._of_past_epoch.update(map(id, self._totals(results).values()))
-        self._outdated, self._computed_for_others = self._outdated + self._computed_for_others, []
-        return wrapped(*args, **kwargs)
+            self._meet(results, BATCHES_DONE if loader is None else FIRST_LOADER_DONE + loader)
+            self._may_hooks_log = fit.has_own_hook(*(_HOOKS_OF_EVALUATION if fit.is_evaluating else _HOOKS_OF_TRAINING))
 
     def _read(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        on_step = args[0] if args else kwargs["on_step"]
-        if on_step or self._is_reading or results is not self._fit.trainer._results:
-            if on_step and self._of_others:
-                self._of_others.pop(id(results), None)
+        if args[0] if args else kwargs["on_step"]:
+            self._of_others.pop(id(results), None)
             return wrapped(*args, **kwargs)
-        if any(each._computed is None for each in self._totals(results).values()):
-            self._reduce(results, _READ)
+        if results is self._fit.trainer._results:
+            self._compute_in_order(results)
         values = wrapped(*args, **kwargs)
-        loader = getattr(results, "dataloader_idx", NotImplemented)
         for label, value in self._of_others.get(id(results), {}).items():
-            if loader in (label.loader, NotImplemented):
+            if is_shown(results, label):
                 values["callback"].update({label.name: value, label.epoch_name: value})
                 values["log"].update({label.epoch_name: value} if label.to_logger else {})
                 values["pbar"].update({label.epoch_name: value.item()} if label.to_bar else {})
         return values
 
-    def _reduce(self, results: Any, point: int) -> None:
-        if point != _READ:
-            self._fit.coordinator.leave_batches()
-        is_after_batches = point not in _BEFORE_LIGHTNING_COMPUTES
-        must_come = self._is_awaited or (is_after_batches and self._epoch_values.are_expected(results.training))
-        while self._meet(results, point, must_come):
-            must_come = True
+    def _compute_in_order(self, results: Any) -> None:
+        """Start the collectives that stock's read would, so that a rank that reads earlier than another still pairs."""
+        for label, entry in epoch_entries(results).items():
+            if entry._computed is not None or not is_shown(results, label):
+                continue
+            if self._is_total(entry):
+                mine = {label: tally_of_total(entry, label)}
+                with_extremes = label.reduction in EXTREMES
+                exchanged = exchange(self._fit.ranks, mine, ONE_VALUE, with_extremes, lambda: self._tallies(results))
+                self._take(results, exchanged, {label: entry})
+            else:
+                results._get_cache(entry, False)
 
-    def _meet(self, results: Any, point: int, must_come: bool) -> bool:
-        """One question. Returns whether some rank has yet to reach this point."""
-        totals = self._totals(results)
-        pending = {label for label, each in totals.items() if each._computed is None}
-        metrics = {} if point in _BEFORE_LIGHTNING_COMPUTES else self._metrics(results)
-        if not (pending or must_come or (metrics and self._fit.in_lockstep)):
-            return False
-        if point in _BEFORE_LIGHTNING_COMPUTES:
-            self._compute_the_rest(results, totals)
-        mine: Tallies = {label: _tally_of(each, label) for label, each in totals.items()}
-        mine.update(dict.fromkeys(metrics, Tally.of(0)))
-        order = dict.fromkeys(label.attribute or label.key for label in metrics)
-        mine.update({_PlaceOfMetric(name): Tally.of(place) for place, name in enumerate(order)})
-        mine["keys"] = Tally.of(zlib.crc32(repr([*totals, *metrics]).encode()))
-        mine["sizes"] = Tally.of(zlib.crc32(repr([mine[label].weight for label in totals]).encode()))
-        answer = self._epoch_values.ask({**mine, "point": Tally.of(point)}, results.training, has_own=bool(pending))
+    @override
+    def on_decision_due(self) -> None:
+        self._answer_for_hooks()
 
-        tallies = {key: each for key, each in answer.tallies.items() if isinstance(key, _Label)}
-        for label in totals if answer.all_came else pending:
-            own = totals[label].value
-            reduced = as_tensor(tallies[label], label.reduction, own.dtype, own.device)
-            totals[label]._computed = reduced.reshape(own.shape)
-        self._note_if_changed(answer, sorted({label.name for label in tallies}))
-        points = answer.tallies["point"]
-        self._is_awaited = answer.all_came and points.highest > point
-        if not answer.all_came:
-            return False
-        self._show_those_of_others(results, totals, tallies)
-        places = [each for key, each in answer.tallies.items() if isinstance(key, _PlaceOfMetric)]
-        if points.is_unanimous and not all(each.ranks == points.ranks and each.is_unanimous for each in places):
-            self._compute_unlike_metrics(results, metrics, tallies)
-        if points.lowest == _READ and point not in _BEFORE_LIGHTNING_COMPUTES:
-            self._compute_the_rest(results, totals)
-        return points.lowest < point
+    def _hooks_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fit, results = self._fit, self._fit.trainer._results
+        # After the last epoch stock lets the other ranks go, however long rank 0's hooks take.
+        if fit.is_evaluating or self._have_keys_differed or not fit.is_last_epoch:
+            self._answer_for_hooks()
+        self._may_hooks_log = False
+        self._outdated, self._computed_for_others = self._outdated + self._computed_for_others, []
+        result = wrapped(*args, **kwargs)
+        if results is not None:
+            self._of_past_epoch.update(map(id, epoch_entries(results).values()))
+        return result
 
-    def _note_if_changed(self, answer: Answer, names: list[str]) -> None:
-        if names and not (answer.all_came and answer.tallies["keys"].is_unanimous):
-            self._note(f"the ranks' keys or their order differed, and {first_few(names, 4)} went by name", "keys")
-        elif not answer.tallies["sizes"].is_unanimous:
-            self._note(f"the ranks' unequal numbers of samples were weighed in {first_few(names, 4)}", "sizes")
+    def _answer_for_hooks(self) -> None:
+        results = self._fit.trainer._results
+        if self._may_hooks_log and results is not None and self._fit.can_meet:
+            results.metrics(False)  # what this rank has itself, torchmetrics too, comes first on every rank
+            self._meet(results, HOOKS_DONE)
 
-    def _note(self, what: str, kind: str) -> None:
-        self._fit.changes.note("logged_values", what, kind)
+    def _meet(self, results: Any, point: int) -> None:
+        """Exchange all totals, until every rank has reached this point."""
+        entries = epoch_entries(results)
+        pending = {label: entry for label, entry in entries.items() if entry._computed is None}
+        metrics = {label: entry for label, entry in pending.items() if gathers_itself(entry) and point != HOOKS_DONE}
+        mine = {**self._tallies(results), **{label: Tally.of(place) for place, label in enumerate(metrics)}}
+        with_extremes = any(label.reduction in EXTREMES for label in mine)
+        exchanged = exchange(self._fit.ranks, mine, point, with_extremes)
+        while exchanged.earliest_point < point:
+            exchanged = exchange(self._fit.ranks, mine, point, with_extremes)
+        self._take(results, exchanged, {label: entries[label] for label in mine if label.reduction != METRIC})
+        if exchanged.latest_point == point and not exchanged.were_alike:
+            self._compute_unlike_metrics(results, metrics, exchanged.tallies)
 
-    def _compute_the_rest(self, results: Any, totals: dict[_Label, Any]) -> None:
-        """Collectives of torchmetrics, say. A rank that reads starts them, and could not answer us until they end."""
-        for each in totals.values():
-            each._computed = each.value if each._computed is None else each._computed
-        self._is_reading = True
-        try:
-            results.metrics(False)
-        finally:
-            self._is_reading = False
-
-    def _show_those_of_others(self, results: Any, totals: dict[_Label, Any], tallies: Tallies) -> None:
+    def _take(self, results: Any, exchanged: Exchanged, entries: dict[Label, Any]) -> None:
+        """Give these entries their reduced values, and keep those of the keys that only other ranks have."""
+        fit = self._fit
+        for label, entry in entries.items():
+            own, tally = entry.value, exchanged.tallies[label]
+            note_if_elsewhere(fit, label.name, own.device)
+            entry._computed = as_tensor(tally, label.reduction, own.dtype, own.device).reshape(own.shape)
+            if label.reduction == "mean" and tally.weight % fit.ranks.size and exchanged.were_alike:
+                what = f"the ranks logged {label.name} for unequal numbers of samples. Stock would have rounded those"
+                note_change(fit, f"{what}. It was weighed exactly", "sizes")
         of_others = self._of_others.setdefault(id(results), {})
-        for label in [label for label in of_others if label.reduction != "metric"]:
+        for label in [label for label in of_others if label.reduction != METRIC]:
             del of_others[label]
-        for label, tally in tallies.items():
-            if label not in totals and label.is_synced and not label.part and label.reduction != "metric":
+        if exchanged.were_alike:
+            return
+        self._have_keys_differed = True
+        totals = {key: tally for key, tally in exchanged.tallies.items() if isinstance(key, Label)}
+        own_labels = self._tallies(results)
+        for label, tally in totals.items():
+            if label not in own_labels and label.is_synced and not label.part and label.reduction != METRIC:
                 dtype = torch.float64 if tally.is_double else torch.float32
-                of_others[label] = as_tensor(tally, label.reduction, dtype, self._fit.device)
+                of_others[label] = as_tensor(tally, label.reduction, dtype, fit.device)
+        names = first_few(sorted({label.name for label in totals}), 4)
+        what = "the ranks' keys, or their order, differed. Stock would have hung or mixed them up"
+        note_change(fit, f"{what}. {names} went by name", "keys")
 
-    def _compute_unlike_metrics(self, results: Any, metrics: dict[_Label, Any], tallies: Tallies) -> None:
-        """torchmetrics reduces by position too, so if the ranks' keys differ, all compute them now in one order."""
-        labels = sorted((label for label in tallies if label.reduction == "metric"), key=repr)
-        for name in sorted({label.attribute or label.key for label in labels}):
-            those = [label for label in labels if name == (label.attribute or label.key)]
-            own = [metrics[label] for label in those if label in metrics]
-            metric = own[0].value if own else attrgetter(name)(self._fit.module) if those[0].attribute else None
+    def _compute_unlike_metrics(self, results: Any, metrics: dict[Label, Any], tallies: Tallies) -> None:
+        """torchmetrics reduces by position too, so if the ranks' metrics differ, all compute them now in one order."""
+        places = {key: tally for key, tally in tallies.items() if isinstance(key, Label) and key.reduction == METRIC}
+        if all(place.is_unanimous and place.ranks == self._fit.ranks.size for place in places.values()):
+            return
+        for name in sorted({label.attribute or label.key for label in places}):
+            labels = sorted((label for label in places if name == (label.attribute or label.key)), key=repr)
+            own = [metrics[label] for label in labels if label in metrics]
+            metric = own[0].value if own else attrgetter(name)(self._fit.module) if labels[0].attribute else None
             value = metric.compute() if metric is not None else None
-            for each in own:
-                each._computed = value
+            for entry in own:
+                entry._computed = value
             if not own and torch.is_tensor(value):
-                self._of_others[id(results)].update({label: value for label in those if not label.part})
+                self._of_others[id(results)].update({label: value for label in labels if not label.part})
                 self._computed_for_others.append(metric)
 
-    def _totals(self, results: Any) -> dict[_Label, Any]:
-        forces_sync = self._fit.internals.log.forces_sync
+    def _is_total(self, entry: Any) -> bool:
+        """Return True for a running total that stock would reduce, and that we can."""
+        is_synced = entry.meta.sync.should or self._fit.internals.log.forces_sync
+        return bool(is_synced and self._is_ours(entry) and entry.value.numel() == 1)
+
+    def _tallies(self, results: Any) -> Tallies:
         return {
-            _label_of(results, key, part, each): each
-            for key, part, each in _epoch_entries(results)
-            if (each.meta.sync.should or forces_sync) and self._is_ours(each) and each.value.numel() == 1
-            if each._computed is None or id(each) not in self._of_past_epoch
+            label: tally_of_total(entry, label)
+            for label, entry in epoch_entries(results).items()
+            if self._is_total(entry) and (entry._computed is None or id(entry) not in self._of_past_epoch)
         }
-
-    def _metrics(self, results: Any) -> dict[_Label, Any]:
-        return {
-            _label_of(results, key, part, each): each
-            for key, part, each in _epoch_entries(results)
-            if not each.is_tensor and each._computed is None and _reduces_itself(each)
-        }
-
-
-def _epoch_entries(results: Any) -> list[tuple[str, str, Any]]:
-    nests = [(key, each if isinstance(each, dict) else {"": each}) for key, each in results.items()]
-    entries = [(key, str(part), each) for key, nest in nests for part, each in nest.items() if hasattr(each, "meta")]
-    return [(key, part, each) for key, part, each in entries if each.meta.on_epoch and not each.has_reset]
-
-
-def _reduces_itself(entry: Any) -> bool:
-    return (
-        not entry.meta.sync.rank_zero_only
-        and getattr(entry.value, "_to_sync", True)
-        and entry.value.process_group is None
-    )
-
-
-def _label_of(results: Any, key: str, part: str, entry: Any) -> _Label:
-    meta = entry.meta
-    reduction = name_of_reduction(meta.sync.op) if entry.is_tensor else "metric"
-    name, epoch_name = map(portable, results._forked_name(entry, False))
-    flags = (bool(meta.logger), bool(meta.prog_bar), bool(meta.sync.should))
-    return _Label(portable(key), part, reduction, name, epoch_name, meta.dataloader_idx, *flags, meta.metric_attribute)
-
-
-def _tally_of(entry: Any, label: _Label) -> Tally:
-    total, weight = float(entry.value), float(entry.cumulated_batch_size) if label.reduction == "mean" else 1.0
-    return Tally(total, weight, total, total, is_double=entry.value.dtype == torch.float64)

@@ -1,4 +1,8 @@
-"""A value that is reduced at the moment it is logged. A question takes the place of stock's barrier."""
+"""A value that is reduced as it is logged. One exchange takes the place of stock's barrier and all-reduce.
+
+A value that only some ranks log needs a partner on the others. In training that is a `NoMore`, with which each rank
+ends its step, once the job has had such a value. In an evaluation it is the exchange after the batches.
+"""
 
 from __future__ import annotations
 
@@ -7,46 +11,118 @@ from typing import Any
 import torch
 
 from ...fit.fit import Fit
-from ...patching.messages import ranks_in_words, warn
-from ...ranks.masks import lowest_of, members_of
-from ...ranks.positions import Answer, Topic
-from ...ranks.tallies import portable
-from ..logbook import tally_of
-from .reducing import as_tensor
+from ...fit.listener import FitListener, override
+from ...patching.messages import warn
+from ...ranks.exchange import Exchanged, NoMore, Tally, exchange, portable
+from .reducing import EXTREMES, ONE_VALUE, as_tensor, note_change, note_if_elsewhere
+
+_STEP = "step"
 
 
-class StepValues:
+class StepValues(FitListener):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._have_met: set[str] = set()
+        self._says_no_more = True  # on trial, until the first batch has shown whether the steps have such values
+        self._trial: list[NoMore] | None = []
+        self._last_no_more: NoMore | None = None
+        self._is_in_step = self._is_in_evaluation_batches = self._has_had_value = False
+        self._owes_no_more = False
+        self._has_met_no_more = False  # since then the others have stopped listening
+        self._usual_keys: set[Any] = set()  # that all ranks have logged together
         self._reported: set[str] = set()
 
-    def reduce(self, key: Any, value: torch.Tensor, reduction: str) -> torch.Tensor:
-        name, is_extreme = portable(key), reduction in ("min", "max")
-        answer = self._fit.coordinator.ask(
-            Topic.STEP_VALUE, name, {"value": tally_of(value)}, stock_waits=True, with_extremes=is_extreme
-        )
-        if answer.all_came:
-            self._have_met.add(name)
-        else:
-            ranks = ranks_in_words(members_of(answer.askers))
-            self._fit.changes.note("logged_values", f"{name} was reduced over {ranks} alone", name)
-            if name not in self._reported:
-                self._report(name, answer)
-        return as_tensor(answer.tallies["value"], reduction, value.dtype, value.device).reshape(value.shape)
+    def reduce(self, name: Any, value: torch.Tensor, reduction: str) -> torch.Tensor:
+        fit, key = self._fit, (_STEP, portable(name), reduction)
+        note_if_elsewhere(fit, name, value.device)
+        tally = Tally.of(float(value))
+        if fit.is_standing_by and reduction not in EXTREMES:
+            tally = tally._replace(total=0.0, weight=0.0)
+        exchanged = None if self._has_met_no_more else self._exchange(key, tally)
+        tally = exchanged.tallies[key] if exchanged else tally
+        if tally.ranks < fit.ranks.size:
+            self._report(key, tally.ranks, has_no_batch=bool(exchanged and exchanged.latest_point != ONE_VALUE))
+        return as_tensor(tally, reduction, value.dtype, value.device).reshape(value.shape)
 
-    def _report(self, name: str, answer: Answer) -> None:
-        # A rank that has no batch left is no mistake of the user's.
-        excused = [Topic.STAND_BY, Topic.NEXT_BATCH]
-        if name in self._have_met or "exact_evaluation" in self._fit.patches:
-            excused.append(Topic.EPOCH_VALUES)
-        others = answer.others.items()
-        absent = sum(ranks for each, ranks in others if not (each.question and each.question.topic in excused))
-        if absent:
+    def _exchange(self, key: tuple[str, str, str], tally: Tally) -> Exchanged:
+        fit = self._fit
+        has_partner = self._is_in_evaluation_batches or (self._is_in_step and self._says_no_more)
+        if not has_partner:
+            # As on stock. If this rank is alone it now hangs, where ours could be paired with some other collective.
+            fit.find(fit.internals.strategy).barrier()
+        while True:
+            exchanged = exchange(fit.ranks, {key: tally}, ONE_VALUE, with_extremes=key[2] in EXTREMES)
+            others = [other for other in exchanged.tallies if other[0] == _STEP and other != key]
+            # A rank that is at a rare key will come to this one next.
+            if key not in self._usual_keys or self._usual_keys.issuperset(others):
+                break
+        if exchanged.were_alike:
+            self._usual_keys.add(key)
+        if self._is_in_step:
+            self._says_no_more = self._has_had_value = True
+            self._has_met_no_more = exchanged.has_met_no_more
+        return exchanged
+
+    def _report(self, key: tuple[str, str, str], count: int, has_no_batch: bool) -> None:
+        fit, name = self._fit, key[1]
+        what = f"only {count} of {fit.ranks.size} ranks logged {name} {fit.place}"
+        note_change(fit, f"{what}. Stock would have hung or mixed keys up. It was reduced over those", name)
+        is_excused = has_no_batch and (key in self._usual_keys or "exact_evaluation" in fit.patches)
+        if not is_excused and name not in self._reported:
             self._reported.add(name)
-            if lowest_of(answer.askers) == self._fit.coordinator.rank:
-                warn(
-                    f"{name!r} is logged with sync_dist=True, but not at the same point on "
-                    f"{ranks_in_words(members_of(absent))}. It is reduced over the ranks that log it, which wait for "
-                    "the others each time. Log it on every rank in the same order, or without sync_dist."
-                )
+            warn(
+                f"{name!r} is logged with sync_dist=True, but {what}. It is reduced over the ranks that log it at "
+                "the same point. Log it on every rank in the same order, or without sync_dist."
+            )
+
+    @override
+    def on_fit_start(self) -> None:
+        if self._fit.trains:
+            self._fit.wrap(self._fit.internals.training_step, self._training_step)
+
+    def _training_step(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._is_in_step = self._owes_no_more = True
+        try:
+            result = wrapped(*args, **kwargs)
+        finally:
+            self._is_in_step = False
+        if self._says_no_more and self._fit.is_batch_shared:
+            self._say_no_more()
+        self._has_met_no_more = False
+        return result
+
+    @override
+    def on_reduction_due(self) -> None:
+        if self._says_no_more and self._owes_no_more:
+            self._say_no_more()
+
+    def _say_no_more(self) -> None:
+        if self._fit.can_talk and not self._has_met_no_more:
+            self._wait_for_last()
+            self._last_no_more = NoMore(self._fit.ranks)
+            if self._trial is not None:
+                self._trial.append(self._last_no_more)
+        self._owes_no_more, self._has_met_no_more = self._is_in_step, False
+
+    @override
+    def on_batch_end(self) -> None:
+        if self._trial is not None and (self._trial or self._has_had_value):
+            self._says_no_more = self._has_had_value or any(no_more.has_met_a_value() for no_more in self._trial)
+            self._trial = None
+            self._fit.stop_telling(self.on_batch_end)
+
+    @override
+    def on_evaluation_batch(self, loader: int) -> None:
+        self._is_in_evaluation_batches = self._fit.can_meet
+
+    @override
+    def on_batches_done(self) -> None:
+        self._is_in_evaluation_batches = False
+
+    @override
+    def on_train_end(self) -> None:
+        self._wait_for_last()
+
+    def _wait_for_last(self) -> None:
+        if self._last_no_more and self._fit.can_talk:
+            self._last_no_more.wait()
+        self._last_no_more = None

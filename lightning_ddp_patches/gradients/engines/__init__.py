@@ -1,1 +1,0 @@
-"""The two engines, and what they share. Knows no Lightning."""

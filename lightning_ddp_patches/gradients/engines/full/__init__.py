@@ -1,1 +1,0 @@
-"""The engine that takes the place of torch's reducer."""

@@ -1,1 +1,0 @@
-"""Small facts about parameters and other tensors."""
