@@ -28,7 +28,7 @@ def patch_ddp(ddp: "_Wrapper") -> "_Wrapper":
 
 
 def status() -> "dict[str, Any]":
-    """The Lightning and torch found, and the state of each patch. Imports Lightning if nothing has."""
+    """Return the Lightning and torch found, and the state of each patch. It imports Lightning if nothing has."""
     from .diagnostics.status import collect
 
     return collect()

@@ -57,7 +57,7 @@ def _selftest(options: argparse.Namespace) -> str | int:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # which newer torch makes on import
         status = _collect()
-        if all(each["error"] for each in status["lightning"]):
+        if all(package["error"] for package in status["lightning"]):
             return "\n".join(obstacles(status))
         from .selftest.command import selftest  # which needs torch
 

@@ -17,7 +17,7 @@ fabric_installations: "dict[str, FabricInstallation]" = {}
 
 
 def on_import(lightning: "Any") -> None:
-    """Also the entry point for wrapt's post-import hooks."""
+    """Patch a Lightning or a Fabric that has been imported. It is also the entry point for wrapt's import hooks."""
     if lightning.__name__ in _FABRICS:
         from .fabric_runs import FabricInstallation
 
@@ -36,7 +36,7 @@ def on_import(lightning: "Any") -> None:
 
 
 def callbacks_factory() -> "list[Any]":
-    """Lightning's entry point. Loading it imports this package, which is all that it is for."""
+    """Return no callbacks. Loading this entry point of Lightning's imports the package, which is all that it is for."""
     import logging
 
     logging.getLogger(sys._getframe(1).f_globals.get("__name__")).addFilter(_is_not_about_us)
@@ -44,7 +44,7 @@ def callbacks_factory() -> "list[Any]":
 
 
 def _is_not_about_us(record: "Any") -> bool:
-    """Lightning 1.7 to 2.0 log "Adding 0 callbacks from entry point" for every Trainer."""
+    """Return False for "Adding 0 callbacks from entry point", which Lightning 1.7 to 2.0 log for every Trainer."""
     return "Adding 0 callbacks from entry point 'lightning_ddp_patches'" not in str(record.msg)
 
 

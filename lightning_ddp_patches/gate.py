@@ -29,18 +29,20 @@ class Gate:
         self.unsupported = self._why_unsupported()
         self.internals: Internals | None = internals_of(self.release) if self.release and not self.unsupported else None
 
-    def flaw(self, targets: list[Target]) -> str | None:
-        return next(filter(None, (target.flaw(self.package) for target in targets)), None)
+    def why_unusable(self, targets: list[Target]) -> str | None:
+        return next(filter(None, (target.why_unusable(self.package) for target in targets)), None)
 
     def judge(self, settings: Settings) -> dict[str, PatchState]:
         states: dict[str, PatchState] = {}
         for patch in PATCHES:
             states[patch.name] = self._judge(patch, settings, states)
-        flaws = [each.reason for each in states.values() if each.state == UNABLE]
-        if flaws and self.release and not TESTED_LIGHTNING.holds(self.release):
+        obstacles = [patch_state.reason for patch_state in states.values() if patch_state.state == UNABLE]
+        if obstacles and self.release and not TESTED_LIGHTNING.holds(self.release):
             # In a release that we never ran, one changed target casts doubt on the rest.
-            refusal = PatchState(UNABLE, flaws[0])
-            return {name: refusal if each.state == APPLIED else each for name, each in states.items()}
+            refusal = PatchState(UNABLE, obstacles[0])
+            return {
+                name: refusal if patch_state.state == APPLIED else patch_state for name, patch_state in states.items()
+            }
         return states
 
     def _judge(self, patch: type[Patch], settings: Settings, earlier: dict[str, PatchState]) -> PatchState:
@@ -54,9 +56,9 @@ class Gate:
             return PatchState(SWITCHED_OFF, f"not named in {ENABLE_VARIABLE}")
         if self.release and SUPPORTED_LIGHTNING.holds(self.release) and not patch.releases.holds(self.release):
             return PatchState(NOT_NEEDED, f"the fault is in releases {patch.releases}")
-        flaw = self.flaw(patch.targets(self.internals)) if self.internals else self.unsupported
-        if flaw:
-            return PatchState(UNABLE, flaw)
+        obstacle = self.why_unusable(patch.targets(self.internals)) if self.internals else self.unsupported
+        if obstacle:
+            return PatchState(UNABLE, obstacle)
         needed = [earlier[name].state for name in patch.needs_one_of]
         if needed and APPLIED not in needed:
             return PatchState(
@@ -76,7 +78,7 @@ class Gate:
 
 
 def _with_needs(names: frozenset[str]) -> set[str]:
-    """Where a patch needs one of several and none is named, it gets them all."""
+    """Return these patches and those that they need. If one needs one of several and none is named, it gets all."""
     chosen = set(names)
     for patch in reversed(PATCHES):
         if patch.name in chosen and chosen.isdisjoint(patch.needs_one_of):

@@ -32,17 +32,17 @@ class Installation:
         mode, gate = self.settings.mode, self.gate
         if mode == "off":
             return
-        flaw = gate.flaw(fit_targets(gate.internals)) if gate.internals else gate.unsupported
-        if flaw and mode == "audit":
-            complain(f"cannot audit {gate.package} {gate.version}: {flaw}.", fatal=True)
-        if flaw and mode == "watch":
-            announce(f"cannot watch {gate.package} {gate.version}: {flaw}.", may_raise=False)
+        obstacle = gate.why_unusable(fit_targets(gate.internals)) if gate.internals else gate.unsupported
+        if obstacle and mode == "audit":
+            complain(f"cannot audit {gate.package} {gate.version}: {obstacle}.", fatal=True)
+        if obstacle and mode == "watch":
+            announce(f"cannot watch {gate.package} {gate.version}: {obstacle}.", may_raise=False)
         self._report()
         for patch in self._applied:
             assert gate.internals, "a patch applies only to a release that has internals"
             patch.install(gate.package, gate.internals, self._wraps)
-        all_refused = not self._applied and any(each.state == UNABLE for each in self.states.values())
-        if gate.internals and not flaw and not all_refused:
+        all_refused = not self._applied and any(patch_state.state == UNABLE for patch_state in self.states.values())
+        if gate.internals and not obstacle and not all_refused:
             self._watch_fits(gate.internals)
 
     def undo(self) -> None:
@@ -53,9 +53,9 @@ class Installation:
     def _report(self) -> None:
         gate = self.gate
         unable: dict[str, list[str]] = {}
-        for name, each in self.states.items():
-            if each.state == UNABLE:
-                unable.setdefault(each.reason, []).append(name)
+        for name, patch_state in self.states.items():
+            if patch_state.state == UNABLE:
+                unable.setdefault(patch_state.reason, []).append(name)
         if unable:
             reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in unable.items())
             complain(f"unable to apply to {gate.package} {gate.version}: {reasons}.", self.settings.mode == "strict")

@@ -46,12 +46,12 @@ class Runs:
             internals.whole_run: self._whole_run,
         }
         for target, wrapper in wrappers.items():
-            if target and not target.flaw(package):
+            if target and not target.why_unusable(package):
                 wraps.wrap(target.owner(package), target.name, wrapper)
         wraps.wrap_everywhere(internals.hooks.owner(package), internals.hooks.name, self._hook, package)
 
     def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Around the function with which Lightning calls the callbacks."""
+        """Tell the fit of a hook before Lightning calls the callbacks for it."""
         position = 1 if instance is None else 0  # of the hook's name. Lightning's caller is a function or a method
         if len(args) <= position or args[position] not in _HOOKS:
             return wrapped(*args, **kwargs)
@@ -83,7 +83,7 @@ class Runs:
 
     @contextlib.contextmanager
     def _watched(self, trainer: Any) -> Iterator[Watchdog | None]:
-        if self._watchdog is not None and self._watchdog.is_at_home:
+        if self._watchdog is not None and self._watchdog.is_in_this_process:
             yield self._watchdog
         elif world_size_of(trainer) <= 1:
             yield None

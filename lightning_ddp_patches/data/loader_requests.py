@@ -28,7 +28,7 @@ class LoaderRequest(NamedTuple):
         return bool(attrgetter(self.internals.data.shards)(self.trainer))
 
     def unsharded(self, loader: Any) -> Any:
-        """What Lightning makes of it with `replace_sampler_ddp=False`."""
+        """Return what Lightning makes of the loader with `replace_sampler_ddp=False`."""
         with changed(self.trainer, self.internals.data.shards, False):
             return self.stock(loader)
 
@@ -54,7 +54,7 @@ def takes_part(trainer: Any, package: str, internals: Internals) -> bool:
 
 
 def on_each_loader(package: str, internals: Internals, wraps: Wraps, make: Callable[[LoaderRequest, Any], Any]) -> None:
-    """`make` gets a DataLoader, and returns this rank's."""
+    """Call `make` with each DataLoader that Lightning prepares. It returns this rank's loader."""
 
     def prepare(wrapped: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trainer = getattr(owner, "trainer", owner)
@@ -67,7 +67,12 @@ def on_each_loader(package: str, internals: Internals, wraps: Wraps, make: Calla
         # 1.3 and 1.4 give the trainer's stage as the mode, whichever loader it is.
         is_training = mode in (None, "train") and given.get("shuffle", given.get("train")) is not False
         request = LoaderRequest(
-            trainer, package, internals, is_training, mode == "predict", lambda each: wrapped(each, *args[1:], **kwargs)
+            trainer,
+            package,
+            internals,
+            is_training,
+            mode == "predict",
+            lambda offered: wrapped(offered, *args[1:], **kwargs),
         )
         if not is_cycling:
             return make(request, loader)

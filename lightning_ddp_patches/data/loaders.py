@@ -22,7 +22,7 @@ class Dealer:
 
 
 def loaders_in(value: Any) -> list[Any]:
-    """The loaders in any nest of lists, dicts and Lightning's combined and cycling loaders."""
+    """Return the loaders in any nest of lists, dicts and Lightning's combined and cycling loaders."""
     if isinstance(value, DataLoader):
         return [value]
     if isinstance(value, (Mapping, list, tuple)):
@@ -41,7 +41,7 @@ def _may_hold_loaders(value: Any) -> bool:
 
 
 def fields_of(holder: Any) -> dict[str, Any]:
-    """Its attributes, whether they are in its `__dict__` or in slots."""
+    """Return an object's attributes, whether they are in its `__dict__` or in slots."""
     fields = dict(getattr(holder, "__dict__", {}))
     for base in type(holder).__mro__ if hasattr(type(holder), "__slots__") else ():
         for name, member in vars(base).items():
@@ -51,39 +51,39 @@ def fields_of(holder: Any) -> dict[str, Any]:
 
 
 def inner_samplers(holder: Any) -> list[Any]:
-    """Those that a loader or a sampler draws from directly."""
+    """Return the samplers that a loader or a sampler draws from directly."""
     fields = fields_of(holder)
     found = [fields.get(name) for name in ("batch_sampler", "sampler", "_batch_sampler", "_sampler")]
-    return [each for each in (*found, wrapped_sampler(holder)) if each is not None and each is not holder]
+    return [sampler for sampler in (*found, wrapped_sampler(holder)) if sampler is not None and sampler is not holder]
 
 
 def samplers_in(holder: Any) -> list[Any]:
-    """At any depth, the outermost first."""
+    """Return the samplers inside a loader or a sampler, at any depth and the outermost first."""
     found, seen = [holder], {id(holder)}
-    for each in found:
-        new = {id(inner): inner for inner in inner_samplers(each) if id(inner) not in seen}
+    for outer in found:
+        new = {id(inner): inner for inner in inner_samplers(outer) if id(inner) not in seen}
         seen.update(new)
         found += new.values()
     return found[1:]
 
 
 def wrapped_sampler(sampler: Any) -> Any:
-    """From 1.7 Lightning shards a sampler by passing it off as the data set of a DistributedSampler."""
+    """Return the user's sampler, if this is the DistributedSampler in which Lightning 1.7 and later wrap one."""
     is_distributed = isinstance(sampler, DistributedSampler)
     return getattr(vars(sampler).get("dataset"), "__dict__", {}).get("_sampler") if is_distributed else None
 
 
 def iterates_as(sampler: Any, *classes: type) -> bool:
-    return any(getattr(type(sampler), "__iter__", None) is vars(each)["__iter__"] for each in classes)
+    return any(getattr(type(sampler), "__iter__", None) is vars(kind)["__iter__"] for kind in classes)
 
 
 def is_torchs_random(sampler: Any) -> bool:
-    """Its order means nothing, so it may be shuffled once more."""
+    """Return True for one of torch's random samplers, whose order may be shuffled once more."""
     return iterates_as(sampler, *_TORCHS_RANDOM)
 
 
 def is_plain(sampler: Any, dataset: Any) -> bool:
-    """It gives each sample once, as `shuffle=True` or `shuffle=False` does."""
+    """Return True if the sampler gives each sample once, as `shuffle=True` or `shuffle=False` does."""
     if not iterates_as(sampler, data.SequentialSampler, data.RandomSampler) or getattr(sampler, "replacement", False):
         return False
     return length_of(sampler) == length_of(dataset)
@@ -94,18 +94,18 @@ def is_stream(loader: Any) -> bool:
 
 
 def is_sharded(loader: Any, ranks: int) -> bool:
-    """Over so many ranks, by a sampler of torch's, Lightning's or ours."""
-    dealers = [each for each in samplers_in(loader) if isinstance(each, (DistributedSampler, Dealer))]
-    return any(each.num_replicas == ranks for each in dealers)
+    """Return True if a sampler of torch's, Lightning's or ours shards the loader over so many ranks."""
+    dealers = [sampler for sampler in samplers_in(loader) if isinstance(sampler, (DistributedSampler, Dealer))]
+    return any(sampler.num_replicas == ranks for sampler in dealers)
 
 
 def has_own_batches(loader: Any) -> bool:
-    """It was given `batch_sampler=`."""
+    """Return True if the loader was given `batch_sampler=`."""
     return loader.batch_size is None and loader.batch_sampler is not None
 
 
 def order_of(loader: Any) -> Any:
-    """The sampler that decides the order of its samples."""
+    """Return the sampler that decides the order of the loader's samples."""
     return getattr(loader.batch_sampler, "sampler", loader.batch_sampler) if has_own_batches(loader) else loader.sampler
 
 
@@ -117,12 +117,12 @@ def length_of(value: Any) -> int | None:
 
 
 def keeps_an_iterator(loader: Any) -> bool:
-    """As those do that start their workers in the constructor. A twin of it would go on with the old sampler."""
+    """Return True if the loader holds an iterator already. A copy of it would go on with the old sampler."""
     return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name != "_iterator")
 
 
 def twin_of(original: Any, **changes: Any) -> Any:
-    """A shallow copy. A DataLoader refuses most changes, and the user's own object must stay as it is."""
+    """Return a shallow copy with these changes. A DataLoader refuses most, and the user's must stay as it is."""
     twin = copy.copy(original)
     for name, value in changes.items():
         object.__setattr__(twin, name, value)
@@ -167,7 +167,7 @@ def key_of(index: Any) -> Hashable:
 
 
 def repeats_of(sampler: Any) -> int:
-    """How many samples a DistributedSampler gives twice, over all ranks. Nothing is known of a subclass's own ways."""
+    """Return how many samples a DistributedSampler gives twice over all ranks, or 0 for an unknown subclass."""
     is_ours = type(sampler).__module__.startswith(("torch.", "pytorch_lightning.", "lightning"))
     if not (is_ours or iterates_as(sampler, DistributedSampler)) or "Unrepeated" in type(sampler).__name__:
         return 0

@@ -64,7 +64,7 @@ def _holds_rank(sampler: Any, rank: int) -> bool:
 
 
 def _are_shards(samples: list[Any], holds_rank: bool, ranks: Ranks) -> bool:
-    """The samples with the lowest hashes are a fair pick from all ranks' draws, and the same pick on each rank."""
+    """Return True if the ranks' draws hardly overlap. The lowest hashes are a fair pick, and the same on each rank."""
     lowest = heapq.nsmallest(_SAMPLES_COMPARED, {zlib.crc32(repr(sample).encode()) for sample in samples})
     of_ranks, hold_ranks = zip(*ranks.gather((lowest, holds_rank)))
     counts = Counter(itertools.chain(*of_ranks))

@@ -94,7 +94,7 @@ def _with_seeded_workers(request: LoaderRequest, loader: Any) -> Any:
 
 
 def _reseed(seeds: list[float], *place: int) -> None:
-    """Each generator from a seed of its own, so that one that the user has seeded stays reproducible."""
+    """Seed each generator from a seed of its own, so that one that the user has seeded stays reproducible."""
     for_torch, for_python, for_numpy = (zlib.crc32(repr((seed, place)).encode()) for seed in seeds)
     torch.manual_seed(for_torch)  # and CUDA
     random.seed(for_python)

@@ -173,7 +173,7 @@ def _shard_batches(request: LoaderRequest, loader: Any) -> Any:
 
 
 def _fields_for_lightning(request: LoaderRequest, loader: Any) -> list[str]:
-    """Lightning builds a batch sampler again, around a sampler of its own. Return where, if that loses nothing."""
+    """Return the batch sampler's fields in which Lightning can put a sampler of its own without loss."""
     if type(loader.batch_sampler) is BatchSampler and not request.is_predicting:  # this one it drops
         return []
     fields = loaders.fields_of(loader.batch_sampler)
@@ -203,7 +203,7 @@ def _one_epoch_of(loader: Any) -> Any:
 
 
 def _with_recorder(request: LoaderRequest, loader: Any) -> Any:
-    """For a prediction Lightning wraps the batch sampler, to tell the callbacks which samples a batch has."""
+    """Wrap a prediction's batch sampler as Lightning does, to tell the callbacks which samples a batch has."""
     recorder = request.internals.data.index_recorder
     if not (request.is_predicting and recorder):
         return loader

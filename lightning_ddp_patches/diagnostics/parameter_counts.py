@@ -14,8 +14,10 @@ from ..ranks.checksum import checksum
 class ParameterCounts(FitListener):
     def __init__(self, trainer: Any, module: Any) -> None:
         self._trainer = trainer
-        self._parameters = {name: each for name, each in module.named_parameters() if can_have_gradient(each)}
-        self._initial = {name: checksum(each) for name, each in self._parameters.items()}
+        self._parameters = {
+            name: parameter for name, parameter in module.named_parameters() if can_have_gradient(parameter)
+        }
+        self._initial = {name: checksum(parameter) for name, parameter in self._parameters.items()}
         self._steps = 0
         self._counts = dict.fromkeys(map(id, self._parameters.values()), 0)
         self._this_step: set[int] = set()
@@ -46,7 +48,10 @@ class ParameterCounts(FitListener):
 
     def close(self) -> list[dict[str, Any]]:
         self._unhook()
-        mine = {name: (self._counts[id(each)], checksum(each), True) for name, each in self._parameters.items()}
+        mine = {
+            name: (self._counts[id(parameter)], checksum(parameter), True)
+            for name, parameter in self._parameters.items()
+        }
         everyone = None
         fit = self._fit
         if fit and fit.can_talk and "ParameterReport" in fit.shared_callbacks and not fit.is_interrupted:
@@ -81,7 +86,7 @@ class ParameterCounts(FitListener):
 
 
 def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """Each name has its most steps with a gradient, a checksum, and whether all ranks have that one."""
+    """Return each name's most steps with a gradient, a checksum, and whether all ranks have that checksum."""
     both = {name: (first[name], second[name]) for name in first.keys() & second.keys()}
     merged = {name: (max(a[0], b[0]), a[1], a[2] and b[2] and a[1] == b[1]) for name, (a, b) in both.items()}
     return {**first, **second, **merged}

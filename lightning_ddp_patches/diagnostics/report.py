@@ -62,7 +62,7 @@ class ParameterReport:
             return
         self._rows, self._counts = self._counts.close(), None
         if trainer.is_global_zero:
-            frozen = {name for name, each in pl_module.named_parameters() if not each.requires_grad}
+            frozen = {name for name, parameter in pl_module.named_parameters() if not parameter.requires_grad}
             print(f"{_headline(self._rows, frozen)}\n{_table(self._rows)}")
             if os.getpid() != self._home and self._handover.parent.exists():
                 self._handover.write_text(json.dumps(self._rows))

@@ -39,24 +39,24 @@ def render(status: dict[str, Any]) -> str:
     for found in status["lightning"]:
         lines.append(f"{found['package']} {found['version'] or ''}".strip())
         lines += [f"  cannot be imported: {found['error']}"] if found["error"] else []
-        for name, each in found["patches"].items():
-            why = "" if each["state"] == "applied" else f" ({each['reason']})"
-            lines.append(f"  {name:20}{each['state']:17}repairs {found['repairs'][name]}{why}")
+        for name, patch_state in found["patches"].items():
+            why = "" if patch_state["state"] == "applied" else f" ({patch_state['reason']})"
+            lines.append(f"  {name:20}{patch_state['state']:17}repairs {found['repairs'][name]}{why}")
     return "\n".join(lines if status["lightning"] else [*lines, "Lightning is not installed"])
 
 
 def obstacles(status: dict[str, Any]) -> list[str]:
-    """Why a patch is unable to apply, one line each. One that is switched off or not needed is no obstacle."""
+    """Return one line for each patch that is unable to apply. One that is switched off or not needed gets none."""
     found = status["lightning"]
-    if all(each["error"] for each in found):
-        failures = [f"{each['package']} cannot be imported: {each['error']}" for each in found]
+    if all(package["error"] for package in found):
+        failures = [f"{package['package']} cannot be imported: {package['error']}" for package in found]
         return failures or ["Lightning is not installed"]
     from ..gate import UNABLE  # which needs torch
 
     return [
-        f"{name} is unable to apply to {each['package']}: {patch['reason']}"
-        for each in found
-        for name, patch in each["patches"].items()
+        f"{name} is unable to apply to {package['package']}: {patch['reason']}"
+        for package in found
+        for name, patch in package["patches"].items()
         if patch["state"] == UNABLE
     ]
 
@@ -82,6 +82,8 @@ def _describe(package: str, error: str | None) -> dict[str, Any]:
         if installation
         else getattr(sys.modules.get(package), "__version__", None),
         "error": error,
-        "patches": {name: each._asdict() for name, each in installation.states.items()} if installation else {},
+        "patches": {name: patch_state._asdict() for name, patch_state in installation.states.items()}
+        if installation
+        else {},
         "repairs": installation.repairs if installation else {},
     }

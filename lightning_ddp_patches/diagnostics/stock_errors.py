@@ -14,6 +14,6 @@ _MARKED_TWICE = "Expected to mark a variable ready only once"
 
 
 def repair_of(error: BaseException, is_automatic: bool) -> tuple[str, str] | None:
-    """The patch, and the words of the error that tell."""
+    """Return the patch that repairs this error of stock's, and the words of the error that show it."""
     patches = {**_PATCH_OF_ERROR, _MARKED_TWICE: "automatic_backward" if is_automatic else "manual_backward"}
     return next(((patch, words) for words, patch in patches.items() if words in str(error)), None)

@@ -197,7 +197,7 @@ class Verdict:
 
 
 def _runs_of_this_job(report: Path) -> list[Any]:
-    """A script's `test` must not wipe out what its `fit` found, and each may run in processes of its own."""
+    """Return the runs that this job has written already, so that a script's `test` does not wipe out its `fit`."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         earlier = json.loads(report.read_text()) if report.is_file() else {}
         if earlier["job"] == os.environ.get(JOB_VARIABLE):

@@ -30,7 +30,7 @@ class Changes:
         self.on_first: Callable[[Change, bool], None] | None = None  # of each kind, and whether it is its patch's first
 
     def note(self, patch: str, what: str, kind: str = "") -> None:
-        """Changes of one `kind`, such as a logged key, are counted together."""
+        """Record a change. Changes of one `kind`, such as a logged key, are counted together."""
         key = self._key(patch, kind)
         known = self.entries.get(key)
         self._put(key, known._replace(times=known.times + 1) if known else Change(patch, what))
@@ -45,7 +45,7 @@ class Changes:
             self._put(key, known._replace(times=max(known.times, change.times)))
 
     def _key(self, patch: str, kind: str) -> tuple[str, str]:
-        is_full = (patch, kind) not in self.entries and sum(each == patch for each, _ in self.entries) >= _MOST_KINDS
+        is_full = (patch, kind) not in self.entries and sum(noted == patch for noted, _ in self.entries) >= _MOST_KINDS
         return patch, _OTHERS if is_full else kind
 
     def _put(self, key: tuple[str, str], change: Change) -> None:

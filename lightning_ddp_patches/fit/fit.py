@@ -43,28 +43,28 @@ other_runs: list[Run] = []  # under Fabric
 
 
 def identity(trainer: Any) -> int:
-    """In a rank that Lightning 1.3 spawns, the trainer is two objects that share their attributes."""
+    """Return a key for the trainer. In a rank that Lightning 1.3 spawns it is two objects that share a `__dict__`."""
     return id(vars(trainer))
 
 
 def hook_call(instance: Any, args: tuple[Any, ...]) -> tuple[Any, Any, tuple[Any, ...]]:
-    """The trainer, the hook's name and its arguments. Lightning's caller of hooks is a method or a function."""
+    """Return the trainer, the hook's name and its arguments. Lightning's caller of hooks is a method or a function."""
     call = args if instance is None else (instance, *args)
     return (call[0], call[1], call[2:]) if len(call) > 1 else (None, None, ())
 
 
 def lineage(value: Any, package: str = "") -> str:
-    """The names of a value's classes, or of those among them that `package` defines."""
+    """Return the names of a value's classes, or of those among them that `package` defines."""
     return " ".join(base.__name__ for base in type(value).__mro__ if str(base.__module__).startswith(package))
 
 
 def is_a(value: Any, name: str, package: str) -> bool:
-    """For a class of Lightning's, whose module differs between releases."""
+    """Return True for an instance of Lightning's class of this name, whose module differs between releases."""
     return name in lineage(value, package).split()
 
 
 def is_lightnings(function: Any, package: str) -> bool:
-    """And not the user's override. One that is absent counts as Lightning's."""
+    """Return True unless the function is the user's override. One that is absent counts as Lightning's."""
     return function is None or str(getattr(function, "__module__", "")).startswith(package)
 
 
@@ -161,7 +161,7 @@ class Fit(Run):
         self.tell = all_of(self.listeners, self._done)
 
     def stop_telling(self, *methods: Callable[..., None]) -> None:
-        """For a listener's methods that have no more to do. Each call shows in a step that is bound by the host."""
+        """Stop calling these methods of listeners. Each call shows in a step that is bound by the host."""
         self._done.update(methods)
         self.add_listeners()
 
@@ -172,12 +172,12 @@ class Fit(Run):
         (wraps or self.wraps).wrap(self.find(method.holder), method.base.name, wrapper)
 
     def wrap_callback(self, callback: Any, name: str, wrapper: Wrapper) -> None:
-        """A callback may save its `__dict__` as its state, so we stay out of that unless the method is the user's."""
+        """Wrap a callback's method, on its class if that is Lightning's, since a callback may save its `__dict__`."""
         is_inherited = name not in vars(callback) and is_lightnings(getattr(callback, name), self.package)
         (self.wraps.wrap_in_class if is_inherited else self.wraps.wrap)(callback, name, wrapper)
 
     def wrap_target(self, target: Target, wrapper: Wrapper, wraps: Wraps | None = None) -> None:
-        """For every trainer of the process."""
+        """Wrap a function of Lightning's, for every trainer of the process."""
         (wraps or self.wraps).wrap_everywhere(target.owner(self.package), target.name, wrapper, self.package)
 
     def is_mine(self, trainer: Any) -> bool:
@@ -234,7 +234,7 @@ class Fit(Run):
 
     @property
     def is_sharded(self) -> bool:
-        """Its strategy shards the model or the optimizer, over torch's default group."""
+        """Return True if the strategy shards the model or the optimizer, over torch's default group."""
         if not (self.left_stock and dist.is_initialized()):
             return False
         strategy = self.find(self.internals.strategy)
@@ -243,7 +243,7 @@ class Fit(Run):
 
     @property
     def wrapper(self) -> Any:
-        """The DistributedDataParallel, or None."""
+        """Return the DistributedDataParallel, or None."""
         model = self.trainer.model
         if isinstance(model, DistributedDataParallel):
             return model
@@ -256,7 +256,7 @@ class Fit(Run):
 
     @property
     def is_interrupted(self) -> bool:
-        """Early releases call `on_train_end` on a rank that is leaving by an exception, too."""
+        """Return True if this rank is leaving by an exception. Early releases call `on_train_end` then too."""
         return self.was_interrupted or self.has_raised
 
     @property
@@ -271,11 +271,11 @@ class Fit(Run):
         return list(map(unwrap_optimizer, self.trainer.optimizers))
 
     def schedulers(self) -> list[dict[str, Any]]:
-        """Lightning's record of each."""
-        return [each if isinstance(each, dict) else vars(each) for each in self._find_schedulers(self.trainer)]
+        """Return Lightning's configuration of each scheduler, as a dict."""
+        return [config if isinstance(config, dict) else vars(config) for config in self._find_schedulers(self.trainer)]
 
     def why_foreign(self) -> str | None:
-        """Why this fit is none of our business, if it is not."""
+        """Return why this fit is left wholly to its strategy, or None."""
         strategy = self.find(self.internals.strategy)
         if self.wrapper is None and (self.trains or "DDP" not in lineage(strategy)):
             return f"{type(strategy).__name__} does not use torch's DistributedDataParallel"
@@ -291,7 +291,7 @@ def _foreign_part(trainer: Any, package: str, internals: Internals) -> str | Non
 
 
 def is_ordinary_ddp(trainer: Any, package: str, internals: Internals) -> bool:
-    """For what happens before a fit has begun, as when `configure_optimizers` asks for the number of batches."""
+    """Return True if the trainer runs plain DDP on several ranks. It can be asked before a fit has begun."""
     if not dist.is_initialized() or world_size_of(trainer) <= 1:
         return False
     fit = running_fits.get(identity(trainer))
@@ -301,7 +301,7 @@ def is_ordinary_ddp(trainer: Any, package: str, internals: Internals) -> bool:
 
 
 def changes_of(trainer: Any) -> Changes:
-    """Also before its fit has begun."""
+    """Return the trainer's record of changes, also before its fit has begun."""
     fit = running_fits.get(identity(trainer))
     return fit.changes if fit else _changes_before_fit.setdefault(trainer, Changes())
 

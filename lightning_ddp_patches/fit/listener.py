@@ -64,10 +64,13 @@ class FitListener:
         """A backward has reached no parameter."""
 
     def on_gradients_due(self, optimizer: Any) -> None:
-        """An optimizer or a GradScaler is about to use them. It comes if `Fit.watches_steps`, perhaps several times."""
+        """An optimizer or a GradScaler is about to use the gradients.
+
+        This may come several times, if `watches_steps`.
+        """
 
     def on_optimizer_stepped(self, optimizer: Any) -> None:
-        """It comes if `Fit.watches_steps`, also when a GradScaler has skipped the step."""
+        """An optimizer has stepped, or a GradScaler has skipped its step. This comes if `Fit.watches_steps`."""
 
     def on_batch_end(self) -> None: ...
 
@@ -86,7 +89,7 @@ class FitListener:
     def on_epoch_notice(self, highest: Notice, lowest: Notice) -> None: ...
 
     def on_batches_done(self) -> None:
-        """Those of an epoch or an evaluation, or of one of its loaders. This is a meeting point."""
+        """The batches of an epoch, an evaluation or one of its loaders have ended. This is a meeting point."""
 
     def on_validation_due(self) -> None:
         """A validation in a fit is about to begin. If `Fit.evaluates_in_lockstep`, this is a meeting point."""
@@ -95,32 +98,32 @@ class FitListener:
         """Lightning is about to have a callback or a scheduler follow a logged value. This is a meeting point."""
 
     def on_epoch_end(self) -> None:
-        """Lightning 1.3 and 1.4 do not tell us."""
+        """The hooks at an epoch's end are about to run. Lightning 1.3 and 1.4 do not tell us."""
 
     def on_epoch_done(self) -> None:
-        """After the epoch's hooks, validation and schedulers."""
+        """The epoch's hooks, validation and schedulers have all run."""
 
     def on_evaluation_start(self) -> None:
-        """Of a validation, a test or a prediction."""
+        """A validation, a test or a prediction begins."""
 
     def on_evaluation_end(self) -> None: ...
 
     def on_train_end(self) -> None:
-        """Not on a rank that is leaving by an exception."""
+        """Training has ended. A rank that is leaving by an exception does not hear this."""
 
     def on_fit_end(self, result: Any) -> None:
-        """After all of Lightning's hooks, unless the run has raised."""
+        """All of Lightning's hooks have run, and the run has not raised."""
 
 
 MOMENTS = [name for name in vars(FitListener) if name.startswith("on_")]
 
 
 def all_of(listeners: Sequence[FitListener], done: Collection[Callable[..., None]] = ()) -> FitListener:
-    """A listener that passes each moment on, in order, to the methods that hear it and are not `done`."""
+    """Return a listener that passes each moment on, in order, to the methods that hear it and are not `done`."""
 
     def passing_on(name: str) -> Callable[..., None]:
-        hearing = [each for each in listeners if getattr(type(each), name) is not vars(FitListener)[name]]
-        methods: list[Any] = [getattr(each, name) for each in hearing if getattr(each, name) not in done]
+        hearing = [listener for listener in listeners if getattr(type(listener), name) is not vars(FitListener)[name]]
+        methods: list[Any] = [getattr(listener, name) for listener in hearing if getattr(listener, name) not in done]
 
         def moment(*args: Any) -> None:
             for method in methods:

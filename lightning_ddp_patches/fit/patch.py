@@ -26,14 +26,17 @@ class Patch(FitListener):
         self.fit = fit
 
     def note_change(self, what: str, kind: str = "") -> None:
-        """Whenever the job's results may no longer be stock's."""
+        """Record what happened. Call it whenever the job's results may no longer be stock's."""
         self.fit.changes.note(self.name, what, kind)
 
     @staticmethod
     def targets(internals: Internals) -> list[Target]:
-        """The functions of Lightning that must have the shape we know."""
+        """Return the functions of Lightning that must have the shape we know."""
         return fit_targets(internals)
 
     @staticmethod
     def install(package: str, internals: Internals, wraps: Wraps) -> None:
-        """When Lightning is imported. What is wrapped here acts whether or not the other ranks have the package."""
+        """Wrap what has to be in place from Lightning's import on.
+
+        It acts whether or not other ranks have the package.
+        """

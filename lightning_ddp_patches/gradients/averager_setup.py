@@ -85,7 +85,7 @@ class LightningOwner(Owner):
 
 
 def keep_sanity_check_from_arming(fit: Fit) -> None:
-    """A `validation_step` that enables gradients arms the reducer, which we could neither know nor undo later."""
+    """Keep a `validation_step` that enables gradients from arming the reducer, which could not be undone later."""
     if not fit.trains or driving_patch(fit) not in fit.patches:
         return
 
@@ -142,7 +142,10 @@ class AveragerSetup(FitListener):
             self._fit.averager.rebuilder.restore_one_reducer()
 
     def _serve(self) -> None:
-        """Every rank is here: at an epoch's start, or after building a new wrapper, which is a collective too."""
+        """Install an averager in a new wrapper.
+
+        Every rank is here: at an epoch's start, or after building that wrapper.
+        """
         fit = self._fit
         if fit.wrapper is self._served:
             return

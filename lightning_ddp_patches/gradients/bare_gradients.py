@@ -210,7 +210,7 @@ def _mean(ranks: Ranks, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _take_lowest_scale(ranks: Ranks, scalers: list[Any]) -> None:
-    """An overflow on one rank has lowered only that rank's scale, and all have to scale alike from now on."""
+    """Give all ranks the lowest scale, since an overflow on one rank has lowered only that rank's."""
     for scaler, *states in zip(scalers, *ranks.gather([scaler.state_dict() for scaler in scalers])):
         if all(states):  # a scaler that is disabled has none
             scaler.load_state_dict(min(states, key=lambda state: (state["scale"], state["_growth_tracker"])))

@@ -95,7 +95,7 @@ class BufferBroadcast:
 
 
 def serve_buffers(ddp: Any) -> None:
-    """All ranks have to serve a wrapper, or none."""
+    """Repair this wrapper's broadcasts from now on. All ranks have to do so, or none."""
     _served[ddp] = BufferBroadcast(ddp)
 
 

@@ -56,7 +56,7 @@ class Holding:
         return bool(suspects and not self.has_collectives and _shape(backward, suspects) not in self._safe_shapes)
 
     def learn_from_held(self, backward: Backward, suspects: Counter[str], is_safe: bool, had_collectives: bool) -> None:
-        """`is_safe` if each parameter got exactly one gradient."""
+        """Note what a held backward has shown. `is_safe` is True if each parameter got exactly one gradient."""
         if backward.has_reentered:
             self._reentrant.update(suspects)
             if is_safe:

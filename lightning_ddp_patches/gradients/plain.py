@@ -120,7 +120,7 @@ def patch(model: Any, version: str) -> None:
 
 
 def _excuse_this_rank(ddp: Any) -> None:
-    """Other ranks may have the package on, and must not wait for this one."""
+    """Tell the ranks that have the package on not to wait for this one."""
     if ddp not in _left_stock and torch_in(Releases("1.7")):
         _left_stock.add(ddp)
         with contextlib.suppress(RuntimeError):  # the rank that hosts the store may have finished
@@ -137,7 +137,7 @@ def install_averager(ddp: Any, owner: PlainOwner) -> str | None:
     parameters = wrappers.take_parameters(ddp, ranks)
     owner.averager = Averager(weakref.proxy(ddp), parameters, ranks, store, owner, wants_full_engine())
     Rebuilder(owner.averager).start()
-    weakref.finalize(ddp, _close_at_home, owner.averager, os.getpid()).atexit = False
+    weakref.finalize(ddp, _close_unless_forked, owner.averager, os.getpid()).atexit = False
     return None
 
 
@@ -150,8 +150,8 @@ def _serve_every_backward(ddp: Any, owner: PlainOwner) -> None:
     _supersede_others(ddp)
 
 
-def _close_at_home(averager: Averager, home: int) -> None:
-    """A forked loader worker collects its rank's garbage too, but has none of its threads."""
+def _close_unless_forked(averager: Averager, home: int) -> None:
+    """Close the averager, unless this is a forked loader worker, which collects its rank's garbage too."""
     if os.getpid() == home:
         averager.close()
 

@@ -88,7 +88,7 @@ class Rebuilder:
         return bool(self._newcomers) or is_move_new or is_miss_new
 
     def note_unused(self, parameters: list[torch.Tensor]) -> None:
-        """A reducer that does not search has had to be told that these got no gradient."""
+        """Note that a reducer which does not search had to be told that these got no gradient."""
         self._has_unused = True
         self._averager.owner.note_fault(Fault.UNUSED, parameters)
         unused = set(map(id, parameters))
@@ -201,7 +201,7 @@ class Rebuilder:
 
 
 def _note_moves(wrapped: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A parameter whose type or device changes gets a new accumulator, which no reducer listens to."""
+    """Note the parameters whose type or device changes. Each gets a new accumulator, which no reducer listens to."""
     own = [parameter for _, parameter in module._parameters.items() if parameter is not None]
     kinds = [(parameter.dtype, parameter.device) for parameter in own]
     result = wrapped(*args, **kwargs)

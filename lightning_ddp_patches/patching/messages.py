@@ -18,7 +18,7 @@ def warn(message: str) -> None:
 
 
 def announce(message: str, may_raise: bool = True) -> None:
-    """As a warning, and through logging, since many projects ignore all warnings. The console shows it once."""
+    """Warn, and log too, since many projects ignore all warnings. The console shows it once."""
     shown: list[Any] = []
     show = warnings.showwarning
     warnings.showwarning = lambda *args, **kwargs: shown.append(show(*args, **kwargs))

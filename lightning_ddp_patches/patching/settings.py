@@ -52,7 +52,7 @@ def read_settings(patch_names: list[str]) -> Settings:
 
 
 def wants_full_engine() -> bool:
-    """For `patch_ddp`, which knows no patch, and so cannot judge the variable's other names."""
+    """Return True if that setting is named. `patch_ddp` knows no patch, so it cannot judge the other names."""
     return FULL_ENGINE in _typed_names(ENABLE_VARIABLE)
 
 

@@ -21,8 +21,8 @@ class Target(NamedTuple):
         class_name = self.path.rpartition(".")[0]
         return getattr(module, class_name) if class_name else module
 
-    def flaw(self, package: str) -> str | None:
-        """Why this target cannot be wrapped, if it cannot."""
+    def why_unusable(self, package: str) -> str | None:
+        """Return why this target cannot be wrapped, or None."""
         label = f"{package}.{self.module}.{self.path}"
         try:
             function = getattr(self.owner(package), self.name)

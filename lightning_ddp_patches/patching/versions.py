@@ -11,7 +11,7 @@ _Row = TypeVar("_Row")
 
 
 def release_of(version: object) -> Version | None:
-    """The release that a version string is based on: `1.5.10-acme` and `1.6.0rc1` count as theirs."""
+    """Return the release that a version is based on: `1.5.10-acme` and `1.6.0rc1` count as theirs."""
     numbers = re.match(r"\s*v?(\d+(\.\d+)+)", str(version))
     return Version(numbers.group(1)) if numbers else None
 

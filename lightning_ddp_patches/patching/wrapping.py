@@ -77,13 +77,13 @@ class Wraps:
                 self.replace(other, name, replacement)
 
     def wrap_stateful(self, instance: Any, name: str, wrapper: Wrapper) -> None:
-        """For an object whose `state_dict` may be its `__dict__`, as a scheduler's is."""
+        """Wrap a method of an object whose `state_dict` may be its `__dict__`, as a scheduler's is."""
         self.wrap(instance, name, wrapper)
         if hasattr(instance, "state_dict"):
             self.wrap(instance, "state_dict", _without_wrappers)
 
     def wrap_in_class(self, instance: Any, name: str, wrapper: Wrapper) -> None:
-        """For one object, on the class that defines the method. `wrap` would show in the object's `__dict__`."""
+        """Wrap one object's method on the class that defines it. `wrap` would show in the object's `__dict__`."""
 
         def for_instance(wrapped: Any, caller: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return wrapper(wrapped, caller, args, kwargs) if caller is instance else wrapped(*args, **kwargs)
@@ -112,7 +112,7 @@ class Wraps:
                 setattr(owner, name, original)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        """For what wrapt cannot wrap. The replacement has to be harmless if it stays."""
+        """Set an attribute that wrapt cannot wrap. The replacement has to be harmless if it stays."""
         self._replaced.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
         setattr(owner, name, replacement)
 

@@ -19,7 +19,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def has_checksum(tensor: torch.Tensor) -> bool:
-    """A frozen model or a batch may hold tensors of any kind."""
+    """Return True if `checksum` can read the tensor. A frozen model or a batch may hold any kind."""
     if "Uninitialized" in type(tensor).__name__ or type(tensor.data) is not torch.Tensor:
         return False
     is_exotic = tensor.is_quantized or getattr(tensor, "is_nested", False) or tensor.device.type in TRACING_DEVICES
@@ -27,7 +27,7 @@ def has_checksum(tensor: torch.Tensor) -> bool:
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
-    """As by `storage().resize_(0)`, with which offloading keeps a weight's shape. Reading it can crash the process."""
+    """Return True after `storage().resize_(0)`, as offloading does. Reading such a tensor can crash the process."""
     storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
     return bool(tensor.numel()) and not storage.size()
 

@@ -49,7 +49,7 @@ class Internals(NamedTuple):
 def _forget_in_batch_outputs(_: Any, result: Any, placeholders: list[Any]) -> None:
     # These releases skip the optimizer's step or `zero_grad` after a None, so the loop must see a loss.
     for outputs in result.get("training_step_output_for_epoch_end", ()):
-        outputs[:] = [output for output in outputs if not any(output is each[0] for each in placeholders)]
+        outputs[:] = [output for output in outputs if not any(output is placeholder[0] for placeholder in placeholders)]
 
 
 def _precision_backward(holder: str) -> Method:
@@ -148,7 +148,7 @@ def internals_of(release: Version) -> Internals:
 
 
 def fit_targets(internals: Internals) -> list[Target]:
-    """What anything that attaches to a fit needs."""
+    """Return the functions that anything which attaches to a fit needs."""
     loop = internals.loop
     of_step = (internals.training_step, internals.backward, internals.inner_backward)
     of_loop = (loop.feed, loop.batch_done, loop.validation, loop.epoch_done, *filter(None, [loop.train_start]))
@@ -161,11 +161,11 @@ def module_of(trainer: Any) -> Any:
 
 
 def world_size_of(trainer: Any) -> int:
-    """Under torchrun, Lightning 1.2 forgets it after the first run."""
+    """Return the number of ranks. Under torchrun, Lightning 1.2 forgets it after the first run."""
     return int(trainer.world_size or (dist.get_world_size() if dist.is_initialized() else 1))
 
 
 def known_forwards(package: str) -> list[Any]:
-    """Lightning 1.0 and 1.1 replace the wrapper's `forward` with one that we understand."""
+    """Return the `forward` that Lightning 1.0 and 1.1 give the wrapper, which we understand."""
     legacy = getattr(sys.modules.get(f"{package}.overrides.data_parallel"), "LightningDistributedDataParallel", None)
     return [legacy.forward] if legacy else []

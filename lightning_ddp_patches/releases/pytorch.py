@@ -48,7 +48,7 @@ def never_compiled(function: _Function) -> _Function:
 
 
 def of_accelerator(device: torch.device, name: str) -> Any:
-    """`torch.cuda.Event`, say, for any kind of device. None on the CPU, and where the device has no such thing."""
+    """Return, say, `torch.cuda.Event` for any kind of device, or None if the device has no such thing."""
     return None if device.type == "cpu" else getattr(getattr(torch, device.type, None), name, None)
 
 
@@ -62,7 +62,7 @@ def synchronize_stream(device: torch.device) -> None:
 
 
 def has_pending_work(device: torch.device) -> bool | None:
-    """Whether an accelerator has yet to finish what it was given. None if it cannot tell. For any thread."""
+    """Return whether an accelerator is still busy, or None if it cannot tell. Any thread may ask."""
     default_stream, event_class = of_accelerator(device, "default_stream"), of_accelerator(device, "Event")
     if default_stream:
         getattr(torch, device.type).set_device(device)  # or this thread would open a context on the first GPU
@@ -111,7 +111,7 @@ def _backend_of(group: Any, device: torch.device) -> Any:
 
 
 def enforced_timeout(group: Any, device: torch.device) -> timedelta | None:
-    """How long a collective on `group` may wait. None where it waits for ever, or torch does not tell."""
+    """Return how long a collective may wait, or None if it waits for ever or torch does not tell."""
     backend = _backend_of(group, device)
     backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
     if "NCCL" in type(backend).__name__ and not nccl_times_out():
@@ -120,7 +120,7 @@ def enforced_timeout(group: Any, device: torch.device) -> timedelta | None:
 
 
 def nccl_times_out() -> bool:
-    """From torch 2.1 its watchdog is on unless it is switched off, and from 2.2 the switches have a prefix too."""
+    """Return True if NCCL's watchdog is on. From torch 2.1 that is the default, and from 2.2 it has more switches."""
     prefixes = ("TORCH_", "") if torch_in(Releases("2.2")) else ("",)
 
     def is_on(switch: str, default: bool) -> bool:
@@ -159,7 +159,7 @@ def collectives_issued(group: Any = None) -> int:
 
 
 def _registry(name: str) -> Any:
-    """One of torch's tables of the groups that it has made."""
+    """Return one of torch's tables of the groups that it has made."""
     c10d = dist.distributed_c10d
     return getattr(c10d._world, name) if hasattr(c10d, "_world") else getattr(c10d, f"_{name}")
 
@@ -175,7 +175,7 @@ def default_group() -> Any:
 
 
 def store_for_threads() -> Any:
-    """The job's store, if it has one. Before torch 1.11 a TCPStore's client has no lock, so we need our own."""
+    """Return the job's store, or None. Before torch 1.11 a TCPStore's client has no lock, so we open our own."""
     if not dist.is_initialized():
         return None
     world = default_group()
@@ -195,12 +195,12 @@ def store_for_threads() -> Any:
 
 
 def parameters_at_construction(ddp: Any) -> list[torch.Tensor] | None:
-    """Frozen ones too. None on torch 1.10 to 1.13, which keep no such list."""
+    """Return the wrapper's list of parameters, frozen ones too. torch 1.10 to 1.13 keep none."""
     return ddp.modules_params[0] if hasattr(ddp, "modules_params") else getattr(ddp, "_module_parameters", None)
 
 
 def listed_hooks(ddp: Any) -> list[tuple[Any, Any]]:
-    """The wrapper's own list of (communication hook, state). Before torch 2.1 it has none."""
+    """Return the wrapper's own list of (communication hook, state). Before torch 2.1 it has none."""
     return cast("list[tuple[Any, Any]]", getattr(ddp, "_comm_hooks", []))
 
 

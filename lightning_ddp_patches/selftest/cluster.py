@@ -31,7 +31,7 @@ class Cluster(NamedTuple):
 
 
 def count_gpus() -> int:
-    """In another process, because one that has started CUDA cannot fork."""
+    """Count them in another process, because one that has started CUDA cannot fork."""
     if not torch.backends.cuda.is_built():
         return 0
     code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
@@ -39,7 +39,7 @@ def count_gpus() -> int:
 
 
 def find_cluster(gpus: int) -> tuple[Cluster, Any]:
-    """The cluster, and under a launcher the store in which its processes have met."""
+    """Return the cluster, and under a launcher the store in which its processes have met."""
     os.environ.update(slurm_as_torchrun(dict(os.environ)))
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
         return Cluster(_layout(2, 2, gpus >= 2)), None
@@ -47,7 +47,7 @@ def find_cluster(gpus: int) -> tuple[Cluster, Any]:
     store = dist.PrefixStore(f"selftest-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     store.set(f"place/{rank}", json.dumps([local_rank, local_rank < gpus]))
-    local_ranks, have_gpus = zip(*(json.loads(store.get(f"place/{each}")) for each in range(size)))
+    local_ranks, have_gpus = zip(*(json.loads(store.get(f"place/{other}")) for other in range(size)))
     per_node = max(local_ranks) + 1
     if list(local_ranks) == list(range(per_node)) * (size // per_node):
         return Cluster(_layout(size, per_node, all(have_gpus)), rank), store
@@ -60,7 +60,7 @@ def _layout(size: int, per_node: int, on_gpu: bool) -> Layout:
 
 
 def slurm_as_torchrun(variables: dict[str, str]) -> dict[str, str]:
-    """The variables that torchrun would set for this task of srun. Empty for any other process."""
+    """Return the variables that torchrun would set for this task of srun, or none for any other process."""
     # A batch script has the job's number of tasks too, but runs only once.
     of_job = "1" if variables.get("ENVIRONMENT") == "BATCH" else variables.get("SLURM_NTASKS", "1")
     size = variables.get("SLURM_STEP_NUM_TASKS", of_job)

@@ -19,11 +19,9 @@ from .processes import call_apart
 from .runner import RIGHT, run_job
 from .trainers import release
 
-_STEP_TIME = "step-time ratio {ratio:.2f}: {patched_ms:.1f} ms, and {stock_ms:.1f} ms on stock"
-
 
 def jobs_for(installation: Installation, on_gpu: bool) -> list[str]:
-    """A default patch's job runs even if the patch is switched off, so that the result says what that costs."""
+    """Return the jobs to run. That of a default patch runs even if it is switched off, to show what that costs."""
     names, found = [], installation.gate.release
     for patch in PATCHES:
         is_named = installation.states[patch.name].state != SWITCHED_OFF or patch.name in installation.settings.enabled
@@ -35,12 +33,12 @@ def jobs_for(installation: Installation, on_gpu: bool) -> list[str]:
 
 
 def selftest(status: dict[str, Any], only: list[str], timeout: float, as_json: bool) -> bool:
-    """Whether every result is right. `status` is what `status()` returned, and `only` may name the jobs to run."""
+    """Return True if every result is right. `status` is what `status()` returned, and `only` may name jobs."""
     gpus = count_gpus()
     cluster, store = find_cluster(gpus)
     cluster = cluster._replace(start_method=start_method(gpus))
     layout, rows = cluster.layout, []
-    versions = {each["package"]: each["version"] for each in status["lightning"] if not each["error"]}
+    versions = {package["package"]: package["version"] for package in status["lightning"] if not package["error"]}
     chosen = {package: jobs_for(_startup.installations[package], layout.on_gpu) for package in versions}
     available = list(dict.fromkeys(name for names in chosen.values() for name in names))
     if not set(only) <= set(available):
@@ -58,9 +56,7 @@ def selftest(status: dict[str, Any], only: list[str], timeout: float, as_json: b
         for name in [name for name in names if name in only or not only]:
             row = _row(name, package, cluster, timeout, store)
             rows.append(row)
-            remark = _STEP_TIME.format(**row["step_time"]) if row["step_time"] else ""
-            remark = row["detail"][:200] or remark
-            show(f"  {name:20}{row['patch'] or '':17}{row['result']:8}{row['seconds']:7.1f}  {remark}")
+            show(f"  {name:20}{row['patch'] or '':17}{row['result']:8}{row['seconds']:7.1f}  {row['detail'][:200]}")
     right = sum(row["result"] == RIGHT for row in rows)
     passed = right == len(rows)
     show(f"\n{'PASSED' if passed else 'FAILED'}: {right} of {len(rows)} results are right")
@@ -74,7 +70,7 @@ def selftest(status: dict[str, Any], only: list[str], timeout: float, as_json: b
 
 
 def start_method(gpus: int) -> str:
-    """A forked rank need not import Lightning again. It cannot use CUDA if some import has started that here."""
+    """Return "fork", which saves importing Lightning again, unless some import has started CUDA here."""
     if sys.platform != "linux":
         return "spawn"
     if not gpus:
@@ -95,7 +91,7 @@ def _leave_together(store: Any, rank: int, size: int) -> None:
     """A launcher ends all ranks when one fails, so none leaves before rank 0 has printed. That one has the store."""
     if rank == 0:
         store.set("printed", "")
-        store.wait([f"left/{each}" for each in range(1, size)])
+        store.wait([f"left/{other}" for other in range(1, size)])
     else:
         store.wait(["printed"])
         store.set(f"left/{rank}", "")

@@ -31,14 +31,14 @@ def distance(first: Any, second: Any) -> float:
 
 
 def epochs_of(notes: Notes) -> list[list[Any]]:
-    """For each epoch, the ranks' batches of each step. A rank that had none has None."""
-    numbers = sorted({epoch for each in notes for epoch, _ in each["steps"]})
-    by_rank = [[[ids for epoch, ids in each["steps"] if epoch == number] for each in notes] for number in numbers]
+    """Return the ranks' batches of each step, by epoch. A rank that had none has None."""
+    numbers = sorted({epoch for of_rank in notes for epoch, _ in of_rank["steps"]})
+    by_rank = [[[ids for epoch, ids in of_rank["steps"] if epoch == number] for of_rank in notes] for number in numbers]
     return [list(itertools.zip_longest(*epoch)) for epoch in by_rank]
 
 
 def orders(notes: Notes) -> list[list[int]]:
-    """For each epoch, its samples step by step."""
+    """Return each epoch's samples, step by step."""
     return [[sample for step in epoch for ids in step for sample in ids or ()] for epoch in epochs_of(notes)]
 
 
@@ -84,7 +84,7 @@ class Job:
         return (self.net(self.features(ids)) - 1).pow(2).mean()
 
     def weights(self) -> list[float]:
-        return [value for each in self.net.parameters() for value in each.flatten().tolist()]
+        return [value for parameter in self.net.parameters() for value in parameter.flatten().tolist()]
 
     def configure_optimizers(self) -> Any:
         # Momentum and weight decay tell a gradient that is None from one that is zero.
@@ -115,27 +115,29 @@ class Job:
         self.make_trainer().fit(self)
 
     def check(self, notes: Notes) -> None:
-        """Raises WrongResult."""
+        """Raise WrongResult unless the ranks have noted what one process gets."""
         self.check_samples(notes)
         self.check_weights(notes)
 
     def check_samples(self, notes: Notes) -> None:
-        expect("the samples of each epoch", [sorted(each) for each in orders(notes)], [self.samples] * self.epochs)
+        expect("the samples of each epoch", [sorted(order) for order in orders(notes)], [self.samples] * self.epochs)
 
     def check_weights(self, notes: Notes) -> None:
         optimizer = Job.configure_optimizers(self)
         for epoch in epochs_of(notes):
             for index, batches in enumerate(epoch):
                 self.replay_step([torch.tensor(ids) for ids in batches if ids], index, optimizer)
-        for each in notes:
-            if each["weights"] != notes[0]["weights"]:
-                raise WrongResult(f"the ranks' weights differ by {distance(each['weights'], notes[0]['weights']):.1e}")
+        for of_rank in notes:
+            if of_rank["weights"] != notes[0]["weights"]:
+                raise WrongResult(
+                    f"the ranks' weights differ by {distance(of_rank['weights'], notes[0]['weights']):.1e}"
+                )
         error = distance(notes[0]["weights"], self.weights())
         if not error <= self.tolerance:  # a NaN is wrong too
             raise WrongResult(f"the weights are {error:.1e} from those of one process")
 
     def replay_step(self, batches: list[Any], index: int, optimizer: Any) -> None:
-        """One process's step on the batches of all ranks. A rank with no batch or no loss counts as zero."""
+        """Take one process's step on the batches of all ranks. A rank with no batch or no loss counts as zero."""
         for ids in batches:
             loss = self.loss(ids, index)
             if loss is not None:

@@ -23,7 +23,7 @@ _TIME_TO_START = 30  # seconds for a spawned process to import torch, before its
 
 
 def call_apart(calls: Sequence[Callable[[], Any]], timeout: float, start_method: str) -> list[Any]:
-    """Runs the calls side by side in a new folder. Each gives a dict with its "value", or a "failure" and a "log"."""
+    """Run the calls side by side in a new folder. Each gives a dict with its "value", or a "failure" and a "log"."""
     context: Any = multiprocessing.get_context(start_method)
     deadline = time.monotonic() + timeout + _TIME_TO_START
     with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +61,7 @@ def _main(call: Callable[[], Any], stem: Path, timeout: float) -> None:
         except BaseException as error:
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
             outcome = {"failure": summary, "log": traceback.format_exc()}
-    outcome["warnings"] = [str(each.message) for each in caught if str(each.message).startswith(PREFIX)]
+    outcome["warnings"] = [str(warning.message) for warning in caught if str(warning.message).startswith(PREFIX)]
     outcome["ended"] = time.time()
     stem.with_suffix(".json").write_text(json.dumps(outcome))
     os._exit(0)  # a group that is out of step would hang in its destructor

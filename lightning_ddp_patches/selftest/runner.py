@@ -27,11 +27,10 @@ class Result(NamedTuple):
     detail: str  # one line
     log: str  # the traceback of each rank that failed
     warnings: list[str]  # this package's
-    step_time: dict[str, float] | None = None
 
 
 def run_job(job: type[Job], package: str, cluster: Cluster, timeout: float, store: Any = None) -> Result:
-    """Under a launcher every process calls this, with the store in which they met."""
+    """Run and judge one job. Under a launcher every process calls this, with the store in which they met."""
     runs_on = Cluster(start_method=cluster.start_method) if job.stays_on_one_host else cluster
     outcomes = [] if job.stays_on_one_host and cluster.rank else _run_ranks(job, package, runs_on, timeout)
     if cluster.rank is None:
@@ -53,22 +52,22 @@ def _run_ranks(job: type[Job], package: str, cluster: Cluster, timeout: float) -
 
 
 def _judge(job: type[Job], package: str, cluster: Cluster, timeout: float, outcomes: list[Any]) -> Result:
-    warnings = sorted({message for each in outcomes for message in each["warnings"]})
-    failed = [(rank, each) for rank, each in enumerate(outcomes) if "failure" in each]
+    warnings = sorted({message for outcome in outcomes for message in outcome["warnings"]})
+    failed = [(rank, outcome) for rank, outcome in enumerate(outcomes) if "failure" in outcome]
     if failed:
         rank, first = min(failed, key=lambda pair: pair[1]["ended"])  # the others may only have lost this one
-        log = "\n".join(f"rank {rank}: {each['log']}" for rank, each in failed)
+        log = "\n".join(f"rank {rank}: {outcome['log']}" for rank, outcome in failed)
         return Result(FAILED, f"rank {rank}: {first['failure']}", log, warnings)
-    notes = [each["value"] for each in outcomes]
+    notes = [outcome["value"] for outcome in outcomes]
     (check,) = call_apart([partial(_check, job, package, cluster.layout, notes)], timeout, cluster.start_method)
     if "failure" in check:
         return Result(FAILED, f"the reference: {check['failure']}", check["log"], warnings)
-    return Result(WRONG if check["value"] else RIGHT, check["value"], "", warnings, notes[0].get("step_time"))
+    return Result(WRONG if check["value"] else RIGHT, check["value"], "", warnings)
 
 
 def _run_rank(job: type[Job], package: str, cluster: Cluster, rank: int, timeout: float) -> Any:
     layout, patience = cluster.layout, timedelta(seconds=timeout / 2)  # so that the group's own error comes first
-    for variable in [each for each in os.environ if each.startswith("SLURM_") or each == "NODE_RANK"]:
+    for variable in [name for name in os.environ if name.startswith("SLURM_") or name == "NODE_RANK"]:
         del os.environ[variable]  # Lightning is to believe `announce_rank`
     if layout.on_gpu:
         _choose_gpu(cluster, rank)

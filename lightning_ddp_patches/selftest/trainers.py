@@ -12,7 +12,7 @@ from ..patching.versions import release_of
 
 
 def release(package: Any) -> tuple[int, ...]:
-    """Of Lightning or torch, to compare with tuples such as (1, 5)."""
+    """Return the release of Lightning or torch, to compare with tuples such as (1, 5)."""
     version = release_of(package.__version__)
     return version.release if version else ()
 
@@ -26,7 +26,7 @@ def quiet(lightning: Any, checkpoints: bool = False) -> dict[str, Any]:
 
 
 def plain(lightning: Any, is_manual: bool, shards: bool) -> dict[str, Any]:
-    """Trainer arguments for one epoch with no logger, checkpoint, progress bar or sanity check."""
+    """Return Trainer arguments for one epoch with no logger, checkpoint, progress bar or sanity check."""
     arguments = {"max_epochs": 1, "num_sanity_val_steps": 0, **quiet(lightning)}
     arguments["use_distributed_sampler" if release(lightning) >= (2, 0) else "replace_sampler_ddp"] = shards
     if release(lightning) < (1, 2):
@@ -52,7 +52,7 @@ def announce_rank(lightning: Any, per_node: int) -> None:
 
 
 def on_ranks(lightning: Any, per_node: int, on_gpu: bool, ddp: dict[str, Any], strategy: Any = None) -> dict[str, Any]:
-    """Trainer arguments for the ranks that `announce_rank` told of. `ddp` holds the wrapper's options."""
+    """Return Trainer arguments for the ranks that `announce_rank` told of. `ddp` holds the wrapper's options."""
     found, nodes = release(lightning), dist.get_world_size() // per_node
     arguments: dict[str, Any] = {"num_nodes": nodes, "gpus" if on_gpu else "num_processes": per_node}
     launcher = "ddp" if on_gpu else "ddp_cpu"

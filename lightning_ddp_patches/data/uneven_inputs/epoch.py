@@ -72,7 +72,7 @@ class EvenEpoch:
         return bool(any_has_one), bool(any_has_more)
 
     def _borrow(self, mine: Fetched | None) -> None:
-        """The hooks of a rank whose shard is empty need some batch to look at."""
+        """Get a batch from another rank, because the hooks of a rank whose shard is empty need one to look at."""
         ranks = self._fit.ranks
         source = -int(ranks.highest([-ranks.rank if mine else -ranks.size])[0])
         batch = copy_of(mine.item, lambda tensor: tensor.cpu()) if mine and ranks.rank == source else None

@@ -19,7 +19,7 @@ def estimate_from_longest_shard(package: str, internals: Internals, wraps: Wraps
     """The ranks compare their lengths when the loader is set up, because one rank may read the estimate alone."""
     trainer_class, setup = sys.modules[package].Trainer, internals.loop.loader_setup
     stock = getattr(trainer_class, "estimated_stepping_batches", None)
-    if setup is None or setup.flaw(package) or not isinstance(stock, property):
+    if setup is None or setup.why_unusable(package) or not isinstance(stock, property):
         return
 
     def set_up(wrapped: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -104,7 +104,7 @@ def _parts_of(batch: Any, depth: int) -> Iterator[Any]:
 
 
 def _is_plain_array(value: Any) -> bool:
-    """The bytes of an array of objects are their addresses."""
+    """Return True for a numpy array of values. The bytes of an array of objects are their addresses."""
     return type(value).__name__ == "ndarray" and not value.dtype.hasobject
 
 

@@ -47,7 +47,9 @@ class DataDiffers(Comparison):
                         yield (name, "draw", draw.count), draw.digest
                 if self.fit.mode == "audit" and name not in self._read:
                     self._read.add(name)
-                    yield from (((name, "samples", *place), each) for place, each in _samples_of(loader.dataset))
+                    yield from (
+                        ((name, "samples", *place), fingerprint) for place, fingerprint in _samples_of(loader.dataset)
+                    )
 
     def judge(self, holders: Holders, when: str) -> Finding | None:
         if holders:
@@ -85,18 +87,20 @@ class DataDiffers(Comparison):
 
 
 def _indices_of(dataset: Any) -> int:
-    """A digest of those of the subsets that it is made of."""
+    """Return a digest of the indices of the subsets that the data set is made of."""
     if isinstance(dataset, ConcatDataset):
         return zlib.crc32(repr([*map(_indices_of, dataset.datasets[:_INDICES_COMPARED])]).encode())
     if isinstance(dataset, Subset):
         some = dataset.indices[:: len(dataset.indices) // _INDICES_COMPARED + 1]
         return zlib.crc32(repr(loaders.key_of(some)).encode(), _indices_of(dataset.dataset))
-    wrapped = [each for each in loaders.fields_of(dataset).values() if isinstance(each, Subset)]  # to add a transform
+    wrapped = [
+        field for field in loaders.fields_of(dataset).values() if isinstance(field, Subset)
+    ]  # to add a transform
     return _indices_of(wrapped[0]) if wrapped else 0
 
 
 def _samples_of(dataset: Any) -> Iterable[tuple[tuple[int, int], Any]]:
-    """The parts of a few samples that do not depend on a random state. No such state is left changed."""
+    """Yield the parts of a few samples that do not depend on a random state, and leave those states unchanged."""
     streams, length = RandomStreams([dataset], with_cuda=True), len(dataset)
     for index in range(0, length, length // _SAMPLES_COMPARED + 1):
         readings = []

@@ -77,7 +77,9 @@ class GatherDropsGradient(GatherCheck):
             return
         self.note_checked("gradients through all_gather")
         # A single number is most likely a loss that is gathered to be logged.
-        has_gradient = torch.is_grad_enabled() and any(each.requires_grad and each.numel() > 1 for each in tensors)
+        has_gradient = torch.is_grad_enabled() and any(
+            tensor.requires_grad and tensor.numel() > 1 for tensor in tensors
+        )
         if has_gradient and not given.get("sync_grads") and not _CANNOT_FEED_A_LOSS.search(site.source):
             self.verdict.add(
                 Finding(

@@ -24,9 +24,11 @@ class MonitorDiffers(PostedCheck):
     def on_fit_start(self) -> None:
         log = self.fit.internals.log
         targets = (log.update_rates.base, log.checkpoint_decision, log.stopping_decision)
-        flaw = next(filter(None, (each.flaw(self.fit.package) for each in targets)), None)
-        self.note_not_checked(f"monitored values, because {flaw or 'no decision followed one before the audit ended'}")
-        if not flaw:
+        obstacle = next(filter(None, (target.why_unusable(self.fit.package) for target in targets)), None)
+        self.note_not_checked(
+            f"monitored values, because {obstacle or 'no decision followed one before the audit ended'}"
+        )
+        if not obstacle:
             self._decisions = Decisions(self.fit, self._deciding)
             self._decisions.watch()
             self.fit.wraps.wrap(ReduceLROnPlateau, "step", self._plateau_step)

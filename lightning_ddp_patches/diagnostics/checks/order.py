@@ -48,7 +48,7 @@ class SameOrder(Check):
     @override
     def on_epoch_done(self) -> None:
         leaves, passes = loaders.loaders_in(self.fit.trainer.train_dataloader), self._passes
-        orders = [passes.get(id(each._index_sampler), (None, []))[1] for each in leaves]
+        orders = [passes.get(id(loader._index_sampler), (None, []))[1] for loader in leaves]
         for number, (loader, order, last) in enumerate(zip(leaves, orders, self._last_epoch)):
             if len(set(order)) >= _FEWEST_SAMPLES and _is_meant_to_shuffle(loader, order):
                 self.note_checked("that each epoch has a new order")
@@ -71,11 +71,11 @@ class SameOrder(Check):
 
 
 def _is_meant_to_shuffle(loader: Any, order: list[str]) -> bool:
-    numbers = [int(each) for each in order if each.isdigit()]
+    numbers = [int(sample) for sample in order if sample.isdigit()]
     is_mixed = numbers not in (sorted(numbers), sorted(numbers, reverse=True))
     return any(
-        loaders.is_torchs_random(each)
-        or getattr(each, "shuffle", None) is True
-        or (is_mixed and hasattr(each, "set_epoch") and not isinstance(each, DistributedSampler))
-        for each in loaders.samplers_in(loader)
+        loaders.is_torchs_random(sampler)
+        or getattr(sampler, "shuffle", None) is True
+        or (is_mixed and hasattr(sampler, "set_epoch") and not isinstance(sampler, DistributedSampler))
+        for sampler in loaders.samplers_in(loader)
     )

@@ -92,7 +92,7 @@ class SameRandomNumbers(Comparison):
 
 
 def _used(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
-    """Ranks that start alike and then draw different amounts do not go on drawing the same."""
+    """Return a digest of both states of each stream that has moved. Ranks that draw different amounts then differ."""
     return {
         name: zlib.crc32(repr((state, after[name])).encode()) for name, state in before.items() if after[name] != state
     }

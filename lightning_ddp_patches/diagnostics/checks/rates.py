@@ -35,7 +35,7 @@ class RatesDiffer(Comparison):
             return None
         is_repaired = "monitored_values" in self.fit.patches and not self.fit.left_stock
         follows_own_value = self.verdict.has("monitor-differs") or (
-            not is_repaired and any(each.get("monitor") for each in self.fit.schedulers())
+            not is_repaired and any(config.get("monitor") for config in self.fit.schedulers())
         )
         if follows_own_value:
             cause = "a plateau scheduler follows each rank's own value."
@@ -54,7 +54,7 @@ class RatesDiffer(Comparison):
 
 
 def _shown(value: Any) -> str:
-    """Empty for what is not a number, or a few of them."""
+    """Return a number or a few numbers as text, and an empty string for anything else."""
     if isinstance(value, (tuple, list)) and 0 < len(value) <= 4 and all(map(_shown, value)):
         return f"({', '.join(map(_shown, value))})"
     number = as_number(value)

@@ -48,11 +48,13 @@ class PartialResult(PostedCheck):
 
     def _look_at_predictions(self, result: Any) -> None:
         fit, size = self.fit, self.fit.ranks.size
-        if any(is_a(each, "BasePredictionWriter", fit.package) for each in fit.trainer.callbacks):
+        if any(is_a(callback, "BasePredictionWriter", fit.package) for callback in fit.trainer.callbacks):
             self.note_not_checked("what becomes of each rank's predictions, which a BasePredictionWriter takes")
             return
         self.note_checked("what predict returns")
-        is_sharded = any(loaders.is_sharded(each, size) for each in loaders.loaders_in(fit.trainer.predict_dataloaders))
+        is_sharded = any(
+            loaders.is_sharded(loader, size) for loader in loaders.loaders_in(fit.trainer.predict_dataloaders)
+        )
         if result and is_sharded and not self._has_gathered:
             writer = " Or write each rank's share with a BasePredictionWriter." * fit.internals.has_prediction_writer
             self.verdict.add(

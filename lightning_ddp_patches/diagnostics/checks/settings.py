@@ -78,7 +78,7 @@ class SettingsDiffer(Comparison):
         return Finding(self.code, f"{first_few(words, 6)}.", " Or: ".join(causes), " Or: ".join(remedies))
 
     def _prepared_in(self, owner: Any) -> Iterator[tuple[str, Any]]:
-        """The attributes that its `prepare_data` names."""
+        """Yield the attributes that the owner's `prepare_data` names, with their values."""
         hook = inspect.unwrap(type(owner).prepare_data)
         if not is_lightnings(hook, self.fit.package):
             for name in hook.__code__.co_names:
@@ -122,14 +122,14 @@ def _follows_rank(kind: str, name: str, values: list[tuple[list[int], Any]]) -> 
     if kind == _START:
         return False
     by_rank = {rank: value for ranks, value in values for rank in ranks}
-    is_flag = kind == _HYPERPARAMETER and all(isinstance(each, bool) for each in by_rank.values())
+    is_flag = kind == _HYPERPARAMETER and all(isinstance(value, bool) for value in by_rank.values())
     if _OF_RANK.search(name.lower()) or is_flag:
         return True
     # Numbers in it go up by one with the rank, or with the rank on its node.
     texts = {rank: str(value) for rank, value in by_rank.items() if type(value) in (int, str)}
-    if len(texts) < len(by_rank) or len({re.sub(r"\d+", "0", each) for each in texts.values()}) > 1:
+    if len(texts) < len(by_rank) or len({re.sub(r"\d+", "0", text) for text in texts.values()}) > 1:
         return False
-    for column in zip(*(map(int, re.findall(r"\d+", each)) for each in texts.values())):
+    for column in zip(*(map(int, re.findall(r"\d+", text)) for text in texts.values())):
         numbers_of_ranks = dict(zip(texts, column))
         lowest, span = min(column), max(column) - min(column) + 1
         if lowest > 10**6 and span > 1:  # a time, which may be a second later on the next rank

@@ -30,7 +30,9 @@ class WeightsDiffer(Comparison):
     def on_batch_start(self, index: int) -> None:
         if self._first_seen is None and self.fit.wrapper is not None and self.fit.group.size() > 1:
             parameters = self._parameters()
-            self._first_seen = {name: checksum(each) for name, each in parameters.items() if name not in self._trained}
+            self._first_seen = {
+                name: checksum(parameter) for name, parameter in parameters.items() if name not in self._trained
+            }
         if self.fit.wrapper is not None:
             self.fit.stop_telling(self.on_batch_start)
 
@@ -48,16 +50,18 @@ class WeightsDiffer(Comparison):
     @override
     def facts(self) -> Iterable[Hashable]:
         parameters, first_seen = self._parameters(), {} if self._first_seen is None else self._first_seen
-        now = {name: checksum(each) for name, each in parameters.items()}
+        now = {name: checksum(parameter) for name, parameter in parameters.items()}
         frozen = now.keys() - self._trained
         self._changed.update(name for name in frozen if first_seen.setdefault(name, now[name]) != now[name])
-        yield from (("now", each) for each in now.items())
-        yield from (("before", each) for each in sorted((self._before_first_step or {}).items()))
+        yield from (("now", fact) for fact in now.items())
+        yield from (("before", fact) for fact in sorted((self._before_first_step or {}).items()))
         yield from (("trained", name) for name in now if name in self._trained)
         yield from (("changed", name) for name in sorted(self._changed))
         # A spawned rank other than the first, that still has the memory it was handed.
         is_spawned = self.fit.trainer.local_rank > 0 and multiprocessing.current_process().name != "MainProcess"
-        if is_spawned and any(is_in_shared_memory(each) for name, each in parameters.items() if name in self._trained):
+        if is_spawned and any(
+            is_in_shared_memory(parameter) for name, parameter in parameters.items() if name in self._trained
+        ):
             yield "shared", None
 
     @override
@@ -76,7 +80,7 @@ class WeightsDiffer(Comparison):
                 self.by_patch("spawn_memory"),
                 patch="spawn_memory",
             )
-        found = {name: each for name, each in differing(now).items() if name in trained or name in changed}
+        found = {name: pairs for name, pairs in differing(now).items() if name in trained or name in changed}
         if not found:
             return None
         frozen, early = [name for name in found if name not in trained], [*filter(found.get, differing(before))]
@@ -114,12 +118,15 @@ class WeightsDiffer(Comparison):
 
     def _parameters(self) -> dict[str, Any]:
         wrapper, ignored = self.fit.wrapper, ignored_by(self.fit.wrapper)
-        compared = {id(each) for name, each in unignored_parameters(wrapper.module, ignored) if name not in ignored}
-        optimized = {id(each) for optimizer in self.fit.optimizers() for each in parameters_of(optimizer)}
-        named = {name: each for name, each in self.fit.module.named_parameters() if id(each) in compared}
+        compared = {
+            id(parameter) for name, parameter in unignored_parameters(wrapper.module, ignored) if name not in ignored
+        }
+        optimized = {id(parameter) for optimizer in self.fit.optimizers() for parameter in parameters_of(optimizer)}
+        named = {name: parameter for name, parameter in self.fit.module.named_parameters() if id(parameter) in compared}
         self._trained.update(
             name
-            for name, each in named.items()
-            if each.is_leaf and (each.grad is not None or (each.requires_grad and id(each) in optimized))
+            for name, parameter in named.items()
+            if parameter.is_leaf
+            and (parameter.grad is not None or (parameter.requires_grad and id(parameter) in optimized))
         )
-        return {name: each for name, each in named.items() if has_checksum(each)}
+        return {name: parameter for name, parameter in named.items() if has_checksum(parameter)}

@@ -47,8 +47,8 @@ class Whereabouts(NamedTuple):
 
 
 def stuck(of_ranks: Sequence[Whereabouts | None], opening: str) -> Finding:
-    """None stands for a rank that has said nothing."""
-    groups = _grouped(of_ranks, lambda each: each.place if each else "has left the run, or has died")
+    """Return the finding for a hang. None stands for a rank that has said nothing."""
+    groups = _grouped(of_ranks, lambda theirs: theirs.place if theirs else "has left the run, or has died")
     lines = [f"\n  {_ranges(ranks)}: {place}" for place, ranks in groups[:_MOST_GROUPS]]
     if groups[_MOST_GROUPS:]:
         lines.append(f"\n  and {sum(len(ranks) for _, ranks in groups[_MOST_GROUPS:])} more ranks at other places")
@@ -57,7 +57,9 @@ def stuck(of_ranks: Sequence[Whereabouts | None], opening: str) -> Finding:
 
 
 def busy_line(of_ranks: Sequence[Whereabouts | None], minutes: int) -> str:
-    groups = _grouped(of_ranks, lambda each: "" if each and each.is_waiting else str(each.site) if each else "no run")
+    groups = _grouped(
+        of_ranks, lambda theirs: "" if theirs and theirs.is_waiting else str(theirs.site) if theirs else "no run"
+    )
     waiting = next(ranks for place, ranks in groups if not place)
     place, busy = next((place, ranks) for place, ranks in groups if place)
     where = "outside fit, validate, test and predict" if place == "no run" else f"at {place}"
@@ -67,21 +69,27 @@ def busy_line(of_ranks: Sequence[Whereabouts | None], minutes: int) -> str:
 def _grouped(
     of_ranks: Sequence[Whereabouts | None], describe: Callable[[Whereabouts | None], str]
 ) -> list[tuple[str, list[int]]]:
-    """The smallest group first, which is where the culprit tends to be."""
+    """Group the ranks by their description. The smallest group comes first, since the culprit tends to be there."""
     groups: dict[str, list[int]] = {}
-    for rank, each in enumerate(of_ranks):
-        groups.setdefault(describe(each), []).append(rank)
+    for rank, whereabouts in enumerate(of_ranks):
+        groups.setdefault(describe(whereabouts), []).append(rank)
     return sorted(groups.items(), key=lambda group: len(group[1]))
 
 
 def _cause_and_remedy(
     of_groups: Sequence[Whereabouts | None], of_ranks: Sequence[Whereabouts | None]
 ) -> tuple[str, str]:
-    lists = [set(each) for each in {each.callbacks for each in of_ranks if each}]
+    lists = [set(names) for names in {whereabouts.callbacks for whereabouts in of_ranks if whereabouts}]
     odd = sorted(set.union(*lists) - set.intersection(*lists))
     if odd:
         return f"only some ranks have the callbacks {', '.join(odd)}.", "give every rank the same callbacks."
-    sites = [site for each in of_groups if each for site in (each.last_collective, each.site) if site]
+    sites = [
+        site
+        for whereabouts in of_groups
+        if whereabouts
+        for site in (whereabouts.last_collective, whereabouts.site)
+        if site
+    ]
     # Lightning's own barriers are where the other ranks wait, and are not what the user has to change.
     suspects = [site for site in sites if site.hook or "_sync_dist" in site.calls]
     remedies = [remedy for site in suspects for call, remedy in _REMEDIES.items() if call in site.calls]
@@ -91,7 +99,7 @@ def _cause_and_remedy(
 
 
 def _ranges(ranks: list[int]) -> str:
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda each: each[1] - each[0])]
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
     words = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_RANGES]]
     more = f" and others, {len(ranks)} in all" if runs[_MOST_RANGES:] else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(words)}{more}"

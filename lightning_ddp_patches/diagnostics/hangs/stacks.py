@@ -94,9 +94,9 @@ def site_of(stack: Stack) -> Site:
     lightnings = [depth for depth, package in enumerate(packages[: users[-1]]) if package in _LIGHTNING]
     hook = next(stack[depth][0].co_name for depth in users if depth > lightnings[-1]) if lightnings else ""
     calls = [
-        each.co_name
-        for (each, _), package in zip(stack[users[-1] :], packages[users[-1] :])
-        if package in _CALLERS or each.co_filename.endswith("distributed_c10d.py")
+        frame_code.co_name
+        for (frame_code, _), package in zip(stack[users[-1] :], packages[users[-1] :])
+        if package in _CALLERS or frame_code.co_filename.endswith("distributed_c10d.py")
     ]
     named = [name for name in dict.fromkeys(calls) if not re.match(r"<|wrap|__|decorate", name)]
     if any(code.co_filename.endswith(_WAITING_FILES[1:]) for code, _ in stack[users[-1] :]):
@@ -111,7 +111,7 @@ def _source_of(code: CodeType, number: int) -> str:
 
 
 def _package_of(code: CodeType) -> str | None:
-    """None for the user's code, which takes in every library that we do not know."""
+    """Return the code's package, or None for the user's code, which takes in every library that we do not know."""
     folders = code.co_filename.split(os.sep)[:-1]
     # From the inside, and only through packages, since a user's project may be in a folder called lightning.
     for depth in range(len(folders), 0, -1):

@@ -56,8 +56,8 @@ class Watchdog:
         self._has_reported = self._has_named_busy = False
 
     @property
-    def is_at_home(self) -> bool:
-        """A forked rank has none of its parent's threads."""
+    def is_in_this_process(self) -> bool:
+        """Return False in a forked rank, which has none of its parent's threads."""
         return self._process == os.getpid()
 
     def __enter__(self) -> Watchdog:
@@ -78,7 +78,7 @@ class Watchdog:
                 self._mailbox.delete(f"rank{self._mailbox.rank}")
 
     def connect(self) -> None:
-        """On the rank's own thread, since old torch blocks the whole process while it opens a store."""
+        """Open the store from the rank's own thread, since old torch blocks the whole process meanwhile."""
         if not self._is_connected and dist.is_initialized():
             self._is_connected = True
             if self._device.type != "cpu":
@@ -87,7 +87,7 @@ class Watchdog:
                 self._open_mailbox()
 
     def _watch_collectives(self) -> None:
-        """On an accelerator the host goes on past a collective that is stuck, so its stack no longer shows it."""
+        """Note where collectives are called. On an accelerator the host goes on past one that is stuck."""
         strategy = getattr(self._trainer, "strategy", None) or getattr(self._trainer, "training_type_plugin", None)
         metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", None)
         for owner, name in (*((strategy, name) for name in _OF_STRATEGY), (metric_class, "_sync_dist")):
@@ -166,7 +166,11 @@ class Watchdog:
     def _read(self, mailbox: Mailbox, is_long: bool) -> None:
         of_ranks: list[Whereabouts | None] = [mailbox.peek(f"rank{rank}") for rank in range(mailbox.size)]
         # What a rank said in an earlier wait may be stale, so only what it has just said again counts.
-        waiting = {rank: each.heartbeat for rank, each in enumerate(of_ranks) if each and each.is_waiting}
+        waiting = {
+            rank: whereabouts.heartbeat
+            for rank, whereabouts in enumerate(of_ranks)
+            if whereabouts and whereabouts.is_waiting
+        }
         self._first_heard = {rank: self._first_heard.get(rank, beat) for rank, beat in waiting.items()}
         if len(waiting) < mailbox.size:
             if is_long and waiting:
@@ -181,9 +185,9 @@ class Watchdog:
 
     def _whereabouts(self, stack: Stack, is_waiting: bool) -> Whereabouts:
         site = site_of(stack)
-        earlier = [each for each in map(site_of, self._last_collectives) if each.hook]
+        earlier = [collective for collective in map(site_of, self._last_collectives) if collective.hook]
         last: Site | None = earlier[-1] if earlier and earlier[-1].line != site.line else None
-        callbacks = tuple(type(each).__name__ for each in self._trainer.callbacks)
+        callbacks = tuple(type(callback).__name__ for callback in self._trainer.callbacks)
         step = self._trainer.global_step
         return Whereabouts(site, activity_of(stack), is_waiting, last, callbacks, step, self._heartbeat)
 

@@ -32,7 +32,7 @@ def note_change(fit: Fit, what: str, kind: str) -> None:
 
 
 def note_if_elsewhere(fit: Fit, key: Any, device: torch.device) -> None:
-    """Stock hands the group a value where it is."""
+    """Record a value that is not on the group's device, on which stock would have crashed."""
     if device.type != fit.ranks.device.type:
         what = f"{portable(key)} was logged on {device}. Stock would have crashed. It was reduced on {fit.ranks.device}"
         note_change(fit, what, "device")

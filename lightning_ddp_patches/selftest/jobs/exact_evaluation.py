@@ -18,6 +18,6 @@ class OddValidationSet(Job):
 
     def check(self, notes: Notes) -> None:
         values = self.val_dataloader().dataset
-        for each in notes:
-            expect("the validation mean", each["metrics"]["mean"], sum(values) / len(values), 1e-3)
+        for of_rank in notes:
+            expect("the validation mean", of_rank["metrics"]["mean"], sum(values) / len(values), 1e-3)
         super().check(notes)

@@ -24,6 +24,6 @@ class KeyForEachClass(Job):
     def check(self, notes: Notes) -> None:
         for wanted in range(2):
             values = [value for label, value in self.labels_and_values() if label == wanted]
-            for each in notes:
-                expect(f"class {wanted}'s mean", each["metrics"][f"class{wanted}"], sum(values) / len(values), 1e-3)
+            for of_rank in notes:
+                expect(f"class {wanted}'s mean", of_rank["metrics"][f"class{wanted}"], sum(values) / len(values), 1e-3)
         super().check(notes)

@@ -16,7 +16,7 @@ class Measured(Exception):
 
 
 def strategy_on_meta(lightning: Any, total: int, name: str = "OnMeta") -> Any:
-    """For the CPU. Its root device is `meta`, and like NCCL it reduces only what is there, to `total`."""
+    """Return a strategy whose root device is `meta`. Like NCCL it reduces only what is there, always to `total`."""
 
     def reduce(self: Any, tensor: Any, *_: Any, **__: Any) -> Any:
         if tensor.device.type != "meta":
@@ -43,5 +43,5 @@ class EarlyLength(Job):
 
     def check(self, notes: Notes) -> None:
         right = [len(self.train_dataloader()) // self.layout.size, "cuda" if self.layout.on_gpu else "meta"]
-        for each in notes:
-            expect("the number of batches and the model's device", each["found"], right)
+        for of_rank in notes:
+            expect("the number of batches and the model's device", of_rank["found"], right)

@@ -38,6 +38,6 @@ class Plateau(Job):
         for epoch in range(self.epochs):
             self.plateau.step(sum(self.monitored(epoch, rank) for rank in range(size)) / size)
         rate = self.plateau.optimizer.param_groups[0]["lr"]
-        expect("the ranks' rates", [each["rate"] for each in notes], [rate] * size)
-        expect("the ranks' best values", [each["best"] for each in notes], [self.plateau.best] * size, 1e-5)
+        expect("the ranks' rates", [of_rank["rate"] for of_rank in notes], [rate] * size)
+        expect("the ranks' best values", [of_rank["best"] for of_rank in notes], [self.plateau.best] * size, 1e-5)
         super().check(notes)

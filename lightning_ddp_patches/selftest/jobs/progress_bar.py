@@ -10,7 +10,7 @@ from ..job import Job, Notes, expect
 
 
 def total_metric() -> Any:
-    """Sums what it is given."""
+    """Return a metric that sums what it is given."""
     import torchmetrics  # which early releases of Lightning do not bring
 
     class Total(torchmetrics.Metric):  # type: ignore[misc, unused-ignore]
@@ -45,6 +45,6 @@ class BarAndMetric(Job):
         self.total.reset()
 
     def check(self, notes: Notes) -> None:
-        totals = [each["metrics"]["total"] for each in notes]
+        totals = [of_rank["metrics"]["total"] for of_rank in notes]
         expect("the ranks' totals", totals, [sum(self.samples)] * self.layout.size)
         super().check(notes)

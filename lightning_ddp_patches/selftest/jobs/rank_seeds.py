@@ -19,6 +19,6 @@ class Noise(Job):
         return super().training_step(ids, index)
 
     def check(self, notes: Notes) -> None:
-        draws = [draw for each in notes for draw in each["noise"]]
+        draws = [draw for of_rank in notes for draw in of_rank["noise"]]
         expect("the number of different draws", len(set(draws)), len(draws))
         super().check(notes)

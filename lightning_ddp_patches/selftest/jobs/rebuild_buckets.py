@@ -1,4 +1,4 @@
-"""The first layer is frozen when DDP is built, and trains from the third step."""
+"""The first layer is frozen when DDP is built and trains from the third step. The second is not always used."""
 
 from __future__ import annotations
 
@@ -18,3 +18,13 @@ class Unfreezing(Job):
     def loss(self, ids: Any, index: int) -> Any:
         self.net[0].requires_grad_(index >= 2)
         return super().loss(ids, index)
+
+
+class UnusedAndUnfrozen(Unfreezing):
+    finds_unused = False
+
+    def loss(self, ids: Any, index: int) -> Any:
+        if index > 0:
+            return super().loss(ids, index)
+        stem, _, head = self.net
+        return (head(stem(self.features(ids))) - 1).pow(2).mean()

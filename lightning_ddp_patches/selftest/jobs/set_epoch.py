@@ -33,8 +33,8 @@ class Reshuffled(Job):
 
     def check_samples(self, notes: Notes) -> None:
         super().check_samples(notes)
-        for rank, each in enumerate(notes):
+        for rank, of_rank in enumerate(notes):
             shard = DistributedSampler(self.samples, self.layout.size, rank)
-            for epoch, order in enumerate(orders([each])):
+            for epoch, order in enumerate(orders([of_rank])):
                 shard.set_epoch(epoch)
                 expect(f"rank {rank}'s order in epoch {epoch}", order, list(shard))

@@ -14,7 +14,6 @@ class OneRankStops(Job):
         return super().training_step(ids, index)
 
     def check_samples(self, notes: Notes) -> None:
-        steps = [len(each["steps"]) for each in notes]
-        # On torch's reducer the others read the request a step later.
-        if set(steps) not in ({2}, {3}):
+        steps = [len(of_rank["steps"]) for of_rank in notes]
+        if set(steps) != {3}:  # the others hear of the request a step later
             raise WrongResult(f"the ranks stopped after {steps} steps")
