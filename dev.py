@@ -24,7 +24,7 @@ def cuda_tests(arguments):
         arguments = arguments[1:]
     # The checkout comes first, ahead of any installed release of the package.
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    pytest = [sys.executable, "-m", "pytest", "tests/test_cuda.py", *arguments]
+    pytest = [sys.executable, "-m", "pytest", "tests/devices/test_cuda.py", *arguments]
     return subprocess.call(pytest, cwd=ROOT, env={**os.environ, "PYTHONPATH": path})
 
 

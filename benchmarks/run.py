@@ -16,11 +16,10 @@ import numpy
 import pytorch_lightning
 import torch
 from harness.program import build
-from turns import take_turns
-from workloads import WORKS, Gan, Tiny, Transformer
-
 from lightning_ddp_patches.diagnostics.looks import next_check
 from lightning_ddp_patches.tensors.checksum import checksum
+from turns import take_turns
+from workloads import WORKS, Gan, Tiny, Transformer
 
 
 def spread(ratios):

@@ -13,13 +13,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import torch
 import torch.distributed as dist
 from harness.ranks import launch
-
 from lightning_ddp_patches.gradients.engines.full.votes import EndVote
-from lightning_ddp_patches.ranks.collectives import Alike, Collectives
 from lightning_ddp_patches.ranks.coordinator import Coordinator
 from lightning_ddp_patches.ranks.masks import mask_of
 from lightning_ddp_patches.ranks.positions import Position, Question, Report, Segment, Topic, settle
 from lightning_ddp_patches.ranks.tallies import tallies_of
+
+from lightning_ddp_patches.ranks.collectives import Alike, Collectives
 
 BLOCKS, STEPS, PARAMETERS = 8, 6, 1000
 BUCKET_BYTES = 1024  # about a vote's. With a single number, most links of gloo's ring would carry nothing

@@ -21,4 +21,4 @@ def test_cuda_hands_its_arguments_to_pytest_in_the_checkout(tmp_path):
     result = run_python(DEV, "cuda", "--", "-k", "nccl", cwd=tmp_path, PYTHONPATH=str(tmp_path))
     assert result.returncode == 7
     package = DEV.resolve().parent / "lightning_ddp_patches" / "__init__.py"
-    assert result.stdout.strip() == f"['tests/test_cuda.py', '-k', 'nccl'] {package}"
+    assert result.stdout.strip() == f"['tests/devices/test_cuda.py', '-k', 'nccl'] {package}"

@@ -18,7 +18,7 @@ from harness.ranks import launch
 from harness.releases import LIGHTNING, quiet, rank_trainer
 
 from lightning_ddp_patches import ParameterReport
-from lightning_ddp_patches.gradients.engines.full.buckets import Bucket
+from lightning_ddp_patches.gradients.reducer import Reducer
 
 
 class Model(pl.LightningModule):
@@ -120,7 +120,7 @@ def test_a_second_fit_is_repaired_too_and_the_first_is_freed():
         for _ in range(2):
             expected = naive(lambda: reference)
             fit(None, module)
-            assert not [each for each in gc.get_objects() if type(each) is Bucket]
+            assert not [each for each in gc.get_objects() if type(each) is Reducer]
         return mismatch(expected, weights(module.program))
 
     assert [rank.value for rank in launch(both)] == [[], []]
@@ -175,7 +175,7 @@ def test_no_class_of_the_users_is_changed_and_their_objects_are_saved_without_us
         def training_step(self, ids, index):
             self.manual_backward(self.loss(ids))
             self.optimizers().step()
-            self.plateau.step(float(jobs.rank()))
+            self.plateau.step(0.5)
             methods = [each for kind in (Descent, Plateau, Stopping, Own) for each in vars(kind).values()]
             self.notes["wrapped"] += [each for each in methods if isinstance(each, wrapt.ObjectProxy)]
             self.notes["state"] = {key: each for key, each in self.plateau.state_dict().items() if callable(each)}

@@ -8,10 +8,9 @@ import warnings
 import pytest
 import pytorch_lightning as pl
 from harness.jobs import Job, failure, rank, run
-from harness.ranks import launch, switch
+from harness.ranks import attempt, launch, switch
 from harness.releases import LIGHTNING, TORCH, quiet
-from harness.verdicts import log_to, observe
-from test_audit import Sound
+from harness.verdicts import Sound, log_to, observe
 
 import lightning_ddp_patches
 from lightning_ddp_patches.releases.pytorch import collectives_issued
@@ -110,3 +109,26 @@ def test_a_trainer_logs_nothing_of_our_entry_point():
         return logged.getvalue()
 
     assert "lightning_ddp_patches" not in launch(construct, 1, mode="off")[0].value
+
+
+@pytest.mark.parametrize(
+    ("typed", "skip", "applied"),
+    [
+        ("", "", []),
+        (" Keep_Order , RANK_SEEDS ", "", ["rank_seeds", "keep_order"]),
+        (" All ", "keep_order", ["rank_seeds", "exact_evaluation"]),
+        ("all", "samplers logged_values", ["keep_order"]),
+    ],
+)
+def test_naming_the_patches_that_are_off_by_default(typed, skip, applied):
+    def states():
+        return lightning_ddp_patches.status()["lightning"][0]["patches"]
+
+    found = launch(states, 1, enable=typed, skip=skip)[0].value
+    offered = ("rank_seeds", "keep_order", "exact_evaluation")
+    assert [name for name in offered if found[name]["state"] == "applied"] == applied
+
+
+def test_a_name_that_is_no_patch():
+    error = attempt(lambda: None, 1, enable="rank_seed")[0].error
+    assert "LIGHTNING_DDP_PATCHES_ENABLE names no patch called 'rank_seed'. The valid names are: " in error

@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from .program import train
+
 
 def buffer_of(bucket):
     return (
@@ -35,3 +37,19 @@ def finished(bucket, flat):
     future = torch.futures.Future()
     future.set_result(flat if hasattr(bucket, "buffer") else [flat])
     return future
+
+
+def buckets_before_the_first_layer(program):
+    """Return how many buckets left in the last step before the first layer's gradient, which is among the last."""
+
+    class Watched(program):
+        def prepare(self, wrapper):
+            self.log = []
+            register(wrapper, self.log, logging_hook)
+            self.stem[0].bias.register_hook(lambda _: self.log.append("first layer"))
+
+        def loss(self, x, run):
+            self.log.clear()
+            return super().loss(x, run)
+
+    return train(Watched).log.index("first layer")

@@ -154,3 +154,7 @@ def apart(function):
 def assert_as_replay(job_class, notes):
     assert all(each["weights"] == notes[0]["weights"] for each in notes)
     assert notes[0]["weights"] == pytest.approx(apart(lambda: replay(job_class, notes)), abs=1e-5)
+
+
+def variant(base, **changes):
+    return type(base.__name__, (base,), changes)

@@ -97,10 +97,31 @@ def average(model):
             parameter.grad = mean if piece[1] else mean.to_sparse(1)
 
 
+def take_mean_of_weights(model, optimizers):
+    """The repair of bare gradients: if the weights have come apart, return True after averaging them and the states."""
+    flat = torch.cat([parameter.detach().double().flatten() for parameter in model.parameters()])
+    of_ranks = [torch.empty_like(flat) for _ in range(dist.get_world_size())]
+    dist.all_gather(of_ranks, flat)
+    if all(torch.equal(theirs, flat) for theirs in of_ranks):
+        return False
+    for optimizer in optimizers:
+        for parameter in optimizer.param_groups[0]["params"]:
+            momentum = optimizer.state[parameter].get("momentum_buffer")
+            has_momentum = torch.tensor(float(momentum is not None))
+            dist.all_reduce(has_momentum)
+            if has_momentum and momentum is None:
+                momentum = optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+            for tensor in [parameter.data, *([momentum] if has_momentum else [])]:
+                dist.all_reduce(tensor)
+                tensor.div_(dist.get_world_size())
+    return True
+
+
 def naive(program):
+    """Return the weights that the contract asks for, from plain torch."""
     model = build(program)
     optimizers = model.optimizers()
-    local = []
+    local, unaveraged, proofs = [], [], []
 
     @contextlib.contextmanager
     def no_sync():
@@ -113,11 +134,22 @@ def naive(program):
         if not local:
             average(model)
 
+    def bare_backward(loss, optimizer=None):
+        """Such gradients stay local until a batch has ended with different weights."""
+        if proofs:
+            backward(loss)
+        else:
+            loss.backward()
+            unaveraged.append(not local)
+
     for index in range(model.steps):
         run = SimpleNamespace(rank=dist.get_rank(), index=index, model=model, no_sync=no_sync)
-        run.backward = run.bare_backward = backward
+        run.backward, run.bare_backward = backward, bare_backward
         if model.is_manual:
             model.step(batch(index), optimizers, run)
+            if any(unaveraged) and take_mean_of_weights(model, optimizers):
+                proofs.append(index)
+            unaveraged.clear()
             continue
         for run.optimizer, optimizer in enumerate(optimizers):
             with only_trainable(model, optimizer if optimizers[1:] else None):
@@ -237,7 +269,6 @@ STOCK_ERRORS = {
     "in-place on a leaf": "a leaf Variable that requires grad is being used in an in-place operation",
     "graph freed": "Trying to backward through the graph a second time",
     "mispaired collectives": r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match",
-    "out of step": "the ranks are out of step",
     "waits in vain": r"gloo/transport/tcp/\S+\] (Timed out|Connection closed|Read error)|Application timeout caused",
 }
 
@@ -280,3 +311,8 @@ def assert_right(program, how=train, **settings):
     assert judge(ranks, getattr(program, "kept_local", ())) == "right"
     assert not [message for rank in ranks for message in rank.said("diverged")]
     return ranks
+
+
+def with_ddp(program, **ddp):
+    """Return the program with these options for its wrapper."""
+    return type(program.__name__, (program,), {"ddp": (*program.ddp, *ddp.items())})

@@ -534,7 +534,7 @@ class PlaceholderLossThenClipping(Program):
 
 
 class NoParameterReachedOnOneRank(Program):
-    """Every layer is dropped, so the backward looks like an inner loop's until the optimizer steps."""
+    """Every layer is dropped, so the backward looks like an inner loop's."""
 
     ddp = FIND_UNUSED
 
@@ -670,7 +670,7 @@ class RoundTripInsideCheckpoint(Checkpointed):
 
 
 class Experts(Program):
-    """Parameters get their first gradient a few at a time, which fragments the buckets."""
+    """Parameters get their first gradient a few at a time."""
 
     steps, ddp = 20, STRICT
 
@@ -733,3 +733,10 @@ class PlainThroughAlias(Ppo):
         else:
             OwnCheckpoint.run_backward(run.model(x).pow(2).mean() + self.log_std.exp().sum() * x.mean())
         optimizers[0].step()
+
+
+class PlainHealthy(Program):
+    plain = True
+
+    def step(self, x, optimizers, run):
+        descend(run, run.model(x).pow(2).mean(), optimizers[0])

@@ -40,6 +40,11 @@ SIMULATED = "simulated"  # the name of a backend, and of its device
 _device = torch.device("cpu")
 
 
+def unwrapped(message):
+    """Return a message of the package's on one line."""
+    return " ".join(message.split())
+
+
 class Rank(NamedTuple):
     value: Any = None
     error: str = ""
@@ -95,7 +100,8 @@ def _main(function, rank, count, folder, group_timeout, backend, settings):
             value = function()
         except BaseException:
             error = traceback.format_exc()
-    Path(folder, f"{rank}.part").write_bytes(pickle.dumps(Rank(value, error, tuple(str(w.message) for w in caught))))
+    said = tuple(unwrapped(str(warning.message)) for warning in caught)
+    Path(folder, f"{rank}.part").write_bytes(pickle.dumps(Rank(value, error, said)))
     Path(folder, f"{rank}.part").rename(Path(folder, f"{rank}.pickle"))
     os._exit(0)
 

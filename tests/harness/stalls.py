@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from lightning_ddp_patches.ranks import board, roll_call, waiting
+from lightning_ddp_patches.diagnostics.hangs import watchdog
 
 from .jobs import Job, Stream, features, rank, size
 from .ranks import device
@@ -28,17 +28,11 @@ _skipped = multiprocessing.RawValue("d", 0)  # shared by the ranks, which are fo
 
 
 def use_skipping_clocks():
-    """In a rank. Every clock then moves on by minutes whenever some rank stalls, also the one that counts pauses."""
+    """In a rank. Every clock then moves on by minutes whenever some rank stalls, and the watchdog looks often."""
     monotonic, perf_counter = time.monotonic, time.perf_counter
     time.monotonic = lambda: monotonic() + _skipped.value
     time.perf_counter = lambda: perf_counter() + _skipped.value
-
-    def pauses(longest):
-        start = _skipped.value
-        return (slept + _skipped.value - start for slept in waiting.pauses(longest))
-
-    board.pauses = roll_call.pauses = pauses
-    board._SHORTEST_PERIOD = SECONDS_SLEPT / 3  # so that a waiting rank looks several times during a stall
+    watchdog.SECONDS_A_TICK = SECONDS_SLEPT / 3
 
 
 class Stalls(pl.Callback):

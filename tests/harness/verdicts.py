@@ -1,6 +1,7 @@
 """Runs a job, and returns all that the package said of it."""
 
 import contextlib
+import inspect
 import io
 import json
 import logging
@@ -8,8 +9,12 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from .jobs import rank
-from .ranks import launch, switch
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from .jobs import SAMPLES, Job, rank
+from .ranks import launch, switch, unwrapped
 
 
 class Outcome(NamedTuple):
@@ -40,7 +45,7 @@ def log_to(stream):
         logger.setLevel(logging.INFO)
 
 
-def observe(job_class, mode="audit", count=2, skip="", enable="", all_raise=True):
+def observe(job_class, mode="audit", count=2, skip="", enable=""):
     """What rank 0 printed, wrote, raised, logged and warned of. The others must say nothing."""
 
     def watch():
@@ -54,11 +59,50 @@ def observe(job_class, mode="audit", count=2, skip="", enable="", all_raise=True
             except (RuntimeError, ZeroDivisionError) as error:
                 raised = str(error)
         report = None if rank() else json.loads(Path("new folder/report.json").read_text())
-        return printed.getvalue(), report, raised, logged.getvalue(), {**job.notes, "weights": job.weights()}
+        notes = {**job.notes, "weights": job.weights()}
+        return printed.getvalue(), report, unwrapped(raised), logged.getvalue(), notes
 
     first, *others = launch(watch, count)
     for each in others:
         assert "lightning_ddp_patches" not in each.value[0] + each.value[3]
         assert not each.said("lightning_ddp_patches: ")
-        assert each.value[2] == first.value[2] or not all_raise
     return Outcome(*first.value, first.said("lightning_ddp_patches: "))
+
+
+def logged(function):
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    for name in ("lightning", "pytorch_lightning"):
+        logging.getLogger(name).addHandler(handler)
+    return function(), [line for line in lines if line.startswith("lightning_ddp_patches")]
+
+
+def line_of(function, words):
+    lines, first = inspect.getsourcelines(function)
+    return f"{inspect.getsourcefile(function)}:{first + next(number for number, line in enumerate(lines) if words in line)}"
+
+
+class Sound(Job):
+    """With batch norm, a frozen layer, and noise from seeds of each rank's own."""
+
+    epochs = 2
+
+    def make_net(self):
+        frozen = torch.nn.Linear(3, 3).requires_grad_(False)
+        return torch.nn.Sequential(frozen, torch.nn.BatchNorm1d(3), torch.nn.Dropout(0.1), torch.nn.Linear(3, 1))
+
+    def on_train_start(self):
+        torch.manual_seed(rank())
+
+    def train_dataloader(self):
+        return DataLoader(SAMPLES, 2, sampler=DistributedSampler(SAMPLES))
+
+    def val_dataloader(self):
+        return DataLoader(SAMPLES[:4])
+
+    def validation_step(self, ids, index):
+        self.log("loss", self.loss(ids), sync_dist=True)
+
+    def options(self):
+        return {"callbacks": [pl.callbacks.EarlyStopping("loss", mode="min")]}

@@ -1,0 +1,447 @@
+"""Shards of different lengths, against a replay in which a rank without a batch counts as zero."""
+
+from types import SimpleNamespace
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from harness.jobs import (
+    Job,
+    Stream,
+    apart,
+    assert_as_replay,
+    checkpoints,
+    epochs_of,
+    failure,
+    features,
+    orders,
+    rank,
+    run,
+    variant,
+)
+from harness.releases import LIGHTNING, TORCH, manual_backward, optimizers_of
+from torch.utils.data import DataLoader
+
+
+class Claiming(Stream):
+    def __len__(self):
+        return 40
+
+
+KINDS = {"sized": list, "stream": Stream, "stream with a wrong length": Claiming}
+
+
+class Uneven(Job):
+    epochs, shards, lengths, kind = 2, False, (5, 3), "stream"
+
+    def train_dataloader(self):
+        start = 2 * sum(self.lengths[: rank()])
+        return DataLoader(KINDS[self.kind](range(start, start + 2 * self.lengths[rank()])), batch_size=2)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.net.parameters(), 0.05)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step"}]
+
+    def on_train_end(self):
+        optimizer = self.trainer.optimizers[0]
+        moments = [each["exp_avg"].tolist() for each in optimizer.state.values()]
+        self.notes["state"] = (self.trainer.global_step, optimizer.param_groups[0]["lr"], moments)
+
+
+def run_whole(job):
+    """Every sample was trained on once an epoch, and the ranks end alike."""
+    notes = run(job, len(job.lengths), warns=True)
+    assert [sorted(each) for each in orders(notes)] == [list(range(2 * sum(job.lengths)))] * job.epochs
+    assert all(each["state"] == notes[0]["state"] and each["weights"] == notes[0]["weights"] for each in notes)
+    assert all("stood by for the rest" in message for each in notes for message in each["said"])
+    return notes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("lengths", "accumulate"), [((5, 3), 1), ((1, 6), 2), ((2, 6, 3), 3)])
+def test_automatic_optimization(kind, lengths, accumulate):
+    job = variant(Uneven, kind=kind, lengths=lengths, accumulate=accumulate)
+    assert_as_replay(job, run_whole(job))
+
+
+def test_a_rank_with_an_empty_stream():
+    job = variant(Uneven, lengths=(0, 3))
+    assert_as_replay(job, run_whole(job))
+
+
+def test_one_warning_if_a_rank_idles_for_over_a_tenth():
+    first, second = run_whole(Uneven)
+    assert not second["said"]
+    assert ["rank 1 had data for 3 of this epoch's 5 batches" in each for each in first["said"]] == [True]
+    assert not run_whole(variant(Uneven, lengths=(11, 10)))[0]["said"]
+
+
+class Manual(Uneven):
+    is_manual, backwards_a_step = True, 1
+
+    def configure_optimizers(self):
+        made = super().configure_optimizers()
+        return made if LIGHTNING >= (1, 3) else made[0][0]  # which would step it themselves
+
+    def backward_of(self, loss, optimizer):
+        manual_backward(self, loss, optimizer)
+
+    def training_step(self, ids, index):
+        (optimizer,), ids = optimizers_of(self), self.note(ids)
+        optimizer.zero_grad()
+        for _ in range(self.backwards_a_step):
+            self.backward_of(self.loss(ids) / self.backwards_a_step, optimizer)
+        optimizer.step()
+        if LIGHTNING >= (1, 3):
+            self.lr_schedulers().step()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"lengths": (2, 5, 3), "kind": "sized"},
+        {"kind": "stream with a wrong length"},
+        {"backwards_a_step": 2},
+    ],
+)
+def test_manual_optimization(changes):
+    job = variant(Manual, **changes)
+    assert_as_replay(job, run_whole(job))
+
+
+def test_manual_optimization_with_a_bare_backward():
+    job = variant(Manual, backward_of=lambda self, loss, optimizer: loss.backward())
+    assert_as_replay(job, run(job, warns=True))
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 2), reason="it has no no_sync")
+def test_manual_accumulation():
+    class Accumulating(Manual):
+        lengths = (6, 3)
+
+        def training_step(self, ids, index):
+            (optimizer,), loss = optimizers_of(self), self.loss(self.note(ids)) / 2
+            if index % 2 == 0:
+                with self.trainer.model.no_sync():
+                    return manual_backward(self, loss, optimizer)
+            manual_backward(self, loss, optimizer)
+            optimizer.step()
+            optimizer.zero_grad()
+            return self.lr_schedulers().step() if LIGHTNING >= (1, 3) else None
+
+    assert_as_replay(variant(Accumulating, accumulate=2), run_whole(Accumulating))
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 3), reason="it runs the step once for each optimizer")
+def test_a_gan_whose_first_backward_leaves_gradients_on_the_critic():
+    def step(job, batches, optimizers, backward):
+        for optimizer, sign in zip(optimizers, (1, -1)):
+            optimizer.zero_grad()
+            backward(sum(sign * job.loss(ids) for ids in batches), optimizer)
+            optimizer.step()
+        with torch.no_grad():
+            job.net[2].weight.clamp_(-0.3, 0.3)
+
+    class Gan(Manual):
+        def configure_optimizers(self):
+            return [torch.optim.Adam(self.net[n].parameters(), 0.05) for n in (0, 2)]
+
+        def training_step(self, ids, index):
+            step(self, [self.note(ids)], optimizers_of(self), self.backward_of)
+
+    def replay():
+        alone = Gan()
+        optimizers = alone.configure_optimizers()
+        for batches in (each for epoch in epochs_of(notes) for each in epoch):
+            step(
+                alone, [torch.tensor(ids) for ids in batches if ids], optimizers, lambda loss, _: (loss / 2).backward()
+            )
+        return alone.weights()
+
+    notes = run_whole(Gan)
+    assert notes[1]["weights"] == pytest.approx(apart(replay), abs=1e-5)
+
+
+@pytest.mark.parametrize("base", [Uneven, Manual])
+def test_batch_norm_and_a_moving_average_with_a_short_rank_zero(base):
+    class Normalised(base):
+        lengths = (2, 5)
+
+        def make_net(self):
+            self.average = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+            return torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
+
+        def training_step(self, ids, index):
+            self.average.data += 1
+            return super().training_step(ids, index)
+
+        def on_train_end(self):
+            super().on_train_end()
+            self.notes["counts"] = (int(self.net[0].num_batches_tracked), self.average.item())
+
+    notes = run_whole(Normalised)
+    assert [each["counts"] for each in notes] == [(10, 10)] * 2
+    assert_as_replay(Normalised, notes)
+
+
+@pytest.mark.parametrize(("kind", "interval", "validations"), [("sized", 0.5, 4), ("stream", 1.0, 2), ("stream", 2, 6)])
+def test_validation_checkpoints_logging_and_hooks(kind, interval, validations):
+    class Reads(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, *_):
+            module.notes["outputs"].append(bool(outputs))
+
+    class Busy(Uneven):
+        lengths = (3, 6)
+
+        def options(self):
+            logs = {"logger": pl.loggers.CSVLogger("logs")} if LIGHTNING >= (1, 1) else {}
+            return {"val_check_interval": interval, "callbacks": [checkpoints(monitor="loss"), Reads()], **logs}
+
+        def training_step(self, ids, index):
+            self.log("index", float(index), on_step=True, on_epoch=True, sync_dist=True)
+            return super().training_step(ids, index)
+
+        def training_step_end(self, loss):
+            return loss.mean()
+
+        def val_dataloader(self):
+            return DataLoader([rank()])
+
+        def validation_step(self, ids, index):
+            self.notes["validated"].append(self.trainer.global_step)
+            self.log("loss", self.loss(ids), sync_dist=True)
+
+        def run(self):
+            super().run()
+            self.notes["index"] = float(self.trainer.callback_metrics["index_epoch"])
+
+    Busy.kind = kind
+    first, second = notes = run_whole(Busy)
+    assert first["validated"] == second["validated"]
+    assert len(first["validated"]) == validations
+    assert first["outputs"] == second["outputs"]
+    assert [each["index"] for each in notes] == [pytest.approx((3 + 15) / 9)] * 2
+    assert_as_replay(Busy, notes)
+
+
+def test_a_fit_that_is_resumed():
+    class Resumed(Uneven):
+        kind, lengths = "sized", (3, 5)
+
+        def run(self):
+            self.make_trainer(max_epochs=1, callbacks=[checkpoints()]).fit(self)
+            self.resume()
+
+    assert_as_replay(Resumed, run_whole(Resumed))
+
+
+@pytest.mark.skipif(TORCH < (2, 3), reason="its GradScaler needs a GPU")
+def test_a_gradient_scaler():
+    class Scaled(Uneven):
+        def options(self):
+            scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+            return {"plugins": [pl.plugins.precision.MixedPrecision("16-mixed", "cpu", scaler)]}
+
+        def loss(self, ids):
+            with torch.autocast("cpu", enabled=False):
+                return super().loss(ids)
+
+        def on_train_end(self):
+            super().on_train_end()
+            self.notes["scale"] = self.trainer.precision_plugin.scaler.get_scale()
+
+    notes = run_whole(Scaled)
+    assert [each["scale"] for each in notes] == [2.0 ** (16 + 5)] * 2
+    assert_as_replay(Scaled, notes)
+
+
+@pytest.mark.parametrize("kind", ["sized", "stream"])
+def test_a_job_that_stock_finishes_keeps_its_result(kind):
+    if kind == "stream" and LIGHTNING < (1, 2):
+        pytest.skip("stock counts the end of a stream as a step, so it does not finish")
+    job = variant(Uneven, kind=kind, epochs=50, options=lambda self: {"max_steps": 12})
+    on, off = run(job, warns=True), run(job, mode="off")
+    assert [(each["steps"], each["weights"]) for each in on] == [(each["steps"], each["weights"]) for each in off]
+
+
+def test_max_steps_with_checkpoints_is_evened_out():
+    job = variant(Uneven, kind="sized", epochs=50, options=lambda self: {"max_steps": 10, "callbacks": [checkpoints()]})
+    notes = run(job, warns=True)
+    assert [len(each["steps"]) for each in notes] == [10, 6]
+    assert_as_replay(job, notes)
+
+
+class EndsByItself(Uneven):
+    kind = "sized"
+
+    def on_train_batch_start(self, batch, index, *_):
+        return -1 if index == min(self.lengths) else None
+
+
+class TellsTheOthers(Uneven):
+    kind, was_told = "sized", False
+
+    def on_train_batch_start(self, *_):
+        flag = torch.zeros(1)
+        dist.all_reduce(flag)
+        self.was_told = bool(flag)
+        return -1 if self.was_told else None
+
+    def on_train_epoch_end(self, outputs=None):
+        if not self.was_told:
+            dist.all_reduce(torch.ones(1))
+
+
+class AveragesByItself(Manual):
+    def backward_of(self, loss, optimizer):
+        with self.trainer.model.no_sync():
+            manual_backward(self, loss, optimizer)
+
+    def on_train_epoch_end(self, outputs=None):
+        for parameter in self.parameters():
+            dist.all_reduce(parameter.data.div_(2))
+
+
+@pytest.mark.skipif(not (1, 6) <= LIGHTNING < (2, 5, 2), reason="stock does not finish these")
+@pytest.mark.parametrize("job", [EndsByItself, TellsTheOthers, AveragesByItself])
+def test_a_job_that_copes_by_itself_stays_stock(job):
+    assert run(job) == run(job, mode="off")
+
+
+def test_a_collective_at_each_batchs_start_is_joined_by_the_idle_rank():
+    job = variant(Uneven, on_train_batch_start=lambda *_: dist.broadcast(torch.ones(1), 0))
+    assert_as_replay(job, run_whole(job))
+
+
+def test_a_state_is_handed_over_in_place_and_in_its_memory_format():
+    class Convolving(Manual):
+        def make_net(self):
+            return torch.nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last)
+
+        def loss(self, ids):
+            return self.net(features(ids)[..., None, None] * torch.arange(9.0).view(3, 3)).pow(2).mean()
+
+        def on_train_batch_end(self, *_):
+            moment = self.trainer.optimizers[0].state[self.net.weight]["exp_avg"]
+            self.notes["moments"].append((moment.stride() == self.net.weight.stride(), moment.data_ptr()))
+
+    for lengths in ((5, 3), (3, 0)):
+        job = variant(Convolving, lengths=lengths)
+        notes = run_whole(job)
+        assert_as_replay(job, notes)
+        assert set(notes[1]["moments"]) == {(True, notes[1]["moments"][0][1])}
+
+
+def test_a_collective_of_the_users_gets_an_error_that_says_what_to_do():
+    class Gathers(Uneven):
+        def training_step(self, ids, index):
+            dist.all_reduce(features(ids))
+            return super().training_step(ids, index)
+
+    said = failure(Gathers)
+    assert "rank 1 has run out of data in epoch 0" in said
+    assert "has a collective of its own" in said
+    assert "limit_train_batches" in said
+
+
+def test_sync_batch_norm_gets_one_too():
+    class Normalised(Uneven):
+        def on_train_start(self):
+            self.unused = torch.nn.SyncBatchNorm(3, affine=False, track_running_stats=False)  # it runs only on a GPU
+
+    assert "SyncBatchNorm needs a batch on every rank" in failure(Normalised)
+
+
+@pytest.mark.skipif(not (1, 2) <= LIGHTNING < (2, 5, 2), reason="it has a collective in every batch")
+def test_unequal_loaders_with_equal_optimizer_steps_stay_as_on_stock():
+    class Budget(Uneven):
+        kind, lengths = "sized", (4, 8)
+
+        def options(self):
+            return {"accumulate_grad_batches": 1 + rank()}
+
+        def val_dataloader(self):
+            return DataLoader([0])
+
+        def validation_step(self, ids, index):
+            self.notes["validated"].append(self.trainer.global_step)
+
+    assert run(Budget) == run(Budget, mode="off")
+
+
+@pytest.mark.parametrize("base", [Uneven, Manual])
+def test_lbfgs_gets_an_error(base):
+    class Searching(base):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.net.parameters(), 0.05, max_iter=2)
+
+        def on_train_end(self):
+            pass
+
+    def training_step(self, ids, index):
+        (optimizer,) = optimizers_of(self)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = self.loss(ids)
+            manual_backward(self, loss, optimizer)
+            return loss
+
+        self.trainer.optimizers[0].step(closure)
+
+    job = variant(Searching, training_step=training_step) if base is Manual else Searching
+    assert "because this optimizer needs every rank to run the step" in failure(job)
+
+
+def sharded_sgd(job):
+    return torch.distributed.optim.ZeroRedundancyOptimizer(job.net.parameters(), torch.optim.SGD, lr=0.05)
+
+
+@pytest.mark.skipif(TORCH < (1, 10), reason="its sharded optimizer is a prototype")
+def test_a_sharded_optimizer_steps_in_the_loop_and_gets_an_error_in_a_manual_step():
+    import torch.distributed.optim
+
+    plain = variant(Uneven, configure_optimizers=lambda self: torch.optim.SGD(self.net.parameters(), 0.05))
+    sharded = {"configure_optimizers": sharded_sgd, "on_train_end": lambda self: None}
+    assert_as_replay(plain, run(variant(Uneven, **sharded), warns=True))
+    manual = variant(Manual, **sharded, lr_schedulers=lambda self: SimpleNamespace(step=int))
+    assert "because this optimizer needs every rank to run the step" in failure(manual)
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 3), reason="it has no max_time")
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_job_that_ends_by_the_clock(saves):
+    """Without checkpoints stock finishes it, with epochs that drift apart."""
+
+    class Timed(Uneven):
+        kind, epochs = "sized", -1 if LIGHTNING >= (1, 5) else None
+
+        def options(self):
+            return {"max_time": {"hours": 1}, "callbacks": [checkpoints()] if saves else []}
+
+        def on_train_batch_start(self, *_):
+            self.notes["batches"].append(None)
+            if len(self.notes["batches"]) == 9:
+                timer = next(each for each in self.trainer.callbacks if isinstance(each, pl.callbacks.Timer))
+                timer._duration = 0
+
+    notes = run(Timed, warns=True)
+    if saves:
+        assert [len(each["steps"]) for each in notes] == [9, 6]
+        assert_as_replay(Timed, notes)
+    else:
+        assert [{**each, "said": []} for each in notes] == run(Timed, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="it has no dataloader_iter")
+def test_a_step_that_fetches_for_itself_is_left_stock():
+    class Fetching(Uneven):
+        kind, lengths = "sized", (4, 4)
+
+        def training_step(self, dataloader_iter):
+            fetched = next(dataloader_iter)
+            return self.loss(self.note(fetched[0] if isinstance(fetched, tuple) else fetched))
+
+    assert run(Fetching) == run(Fetching, mode="off")
