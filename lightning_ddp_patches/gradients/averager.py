@@ -19,7 +19,7 @@ import torch
 from ..patching.messages import log
 from ..ranks.collectives import Ranks
 from ..ranks.signatures import Signatures
-from ..releases.pytorch import STOCK_POSTPONES_LOCAL_GRADIENTS, collectives_issued, is_static
+from ..releases.pytorch import SORTING_MAY_FAIL, STOCK_POSTPONES_LOCAL_GRADIENTS, collectives_issued, is_static
 from . import autograd, wrappers
 from .autograd import Backward
 from .faults import RETRY_REFUSED, Fault, add_note
@@ -258,8 +258,7 @@ class Averager:
         if 0 < log.level <= logging.DEBUG:  # on our own logger, since many scripts set the root's to that
             log.debug("reduction %d has ended. This rank lacked %d gradients", self.reductions, len(lacking))
         if reduction == 0:
-            self.holding.end_first_backward()
-            self.ddp._has_rebuilt_buckets = self.reducers[0].has_sorted_buckets  # as `forward` would have noted
+            self._after_first_reduction()
         if self.signatures.signed == reduction:
             have_all_signed = self.signatures.have_all_signed(reduction)
             has_loss = self._compare(lacking, has_loss) if have_all_signed else True
@@ -267,6 +266,15 @@ class Averager:
                 self.rebuilder.after_signing(have_all_signed)
         self.owner.after_reduction()
         return has_loss
+
+    def _after_first_reduction(self) -> None:
+        self.holding.end_first_backward()
+        reducer = self.reducers[0]
+        self.ddp._has_rebuilt_buckets = reducer.has_sorted_buckets  # as `forward` would have noted
+        if SORTING_MAY_FAIL and not reducer.finds_unused and self.ranks.highest([reducer.has_lost_buckets])[0]:
+            if not self.rebuilder:
+                raise RuntimeError("torch could not sort its buckets, since the ranks' gradients came in other orders.")
+            self.rebuilder.rebuild(self.parameters)
 
     def _has_begun(self, reducer: Reducer, backward: Backward) -> bool:
         """Return True if the backward has reached the reducer, which otherwise also says that it has finished."""

@@ -50,7 +50,8 @@ class LightningOwner(Owner):
     def postpones(self, parameter: torch.Tensor) -> bool:
         """A parameter that is toggled off waits for its optimizer's turn. Averaging twice would change last bits."""
         toggled_off = getattr(self._fit.module, "_param_requires_grad_state", ())
-        return STOCK_POSTPONES_LOCAL_GRADIENTS and parameter in toggled_off
+        can_wait = not self._fit.wrapper.gradient_as_bucket_view  # a view leaves with its bucket in any case
+        return STOCK_POSTPONES_LOCAL_GRADIENTS and can_wait and parameter in toggled_off
 
     @override
     def names_of(self, parameters: Collection[torch.Tensor]) -> str:

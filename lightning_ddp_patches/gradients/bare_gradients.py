@@ -19,6 +19,7 @@ from ..fit.notice import Notice
 from ..patching.messages import warn
 from ..ranks.checksum import checksum
 from ..ranks.collectives import Ranks
+from ..releases.pytorch import reserve_address
 from .averager import Averager
 from .averager_setup import driving_patch
 from .parameters import gradient_of, parameters_of
@@ -37,7 +38,7 @@ class BareGradients(FitListener):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._is_proven = False
-        self._averaged: set[int] = set()  # the identities of the gradients after the last reduction
+        self._averaged: dict[int, Any] = {}  # the gradients after the last reduction, by their addresses
         self._has_backward = False  # of Lightning's, in this batch
         self._stepped: dict[int, int | None] = {}  # optimizers, by number, with their weights' checksum before that
         self._stepped_before_notice: dict[int, int | None] = {}
@@ -63,14 +64,16 @@ class BareGradients(FitListener):
     def on_gradients_averaged(self) -> None:
         if self._fit.averager:
             gradients = map(gradient_of, self._fit.averager.parameters)
-            self._averaged = {gradient._cdata for gradient in gradients if gradient is not None}
+            self._averaged = {grad._cdata: reserve_address(grad) for grad in gradients if grad is not None}
 
     @override
     def on_gradients_due(self, optimizer: Any) -> None:
         fit, averager = self._fit, self._fit.averager
         if averager is None or fit.has_kept_local or not averager.ddp.require_backward_grad_sync:
             return  # a step on gradients that the user keeps local is never a proof
-        parameters = [parameter for parameter in parameters_of(optimizer) if id(parameter) in averager.reducer_of]
+        newcomers = averager.rebuilder.new_parameters.find() if self._is_proven and averager.rebuilder else []
+        known = {*averager.reducer_of, *map(id, newcomers)} if newcomers else averager.reducer_of
+        parameters = [parameter for parameter in parameters_of(optimizer) if id(parameter) in known]
         bare = [
             parameter
             for parameter, gradient in zip(parameters, map(gradient_of, parameters))

@@ -180,8 +180,12 @@ def _broadcast_sparse(tensor: torch.Tensor, broadcast: Callable[[list[torch.Tens
     if is_same_size:
         for part, mine in zip(parts, own):
             mine.data.copy_(part)
+    # While DDP is being built these change only an alias. The first `forward` then gives us the buffer itself.
+    elif is_coo:
+        tensor.data = torch.sparse_coo_tensor(*parts, tensor.shape)
     else:
-        tensor.copy_((torch.sparse_coo_tensor if is_coo else torch.sparse_csr_tensor)(*parts, tensor.shape))
+        received = torch.sparse_csr_tensor(*parts, tensor.shape)
+        tensor.resize_as_sparse_(received).copy_(received)
 
 
 def _watch_broadcasts(wraps: Wraps) -> None:

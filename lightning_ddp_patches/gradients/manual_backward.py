@@ -45,6 +45,13 @@ class ManualBackward(Patch):
             self.fit.wrap(self.fit.internals.inner_backward, never_compiled(self._backward))
             self.fit.stop_telling(self.on_batch_start)
 
+    @override
+    def on_backward_start(self, is_local: bool) -> None:
+        if self.fit.is_automatic:
+            self.fit.stop_telling(self.on_backward_start)
+        elif self.fit.averager and self.fit.averager.has_failed:
+            self.fit.averager.refuse_retry()
+
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the backward of a `manual_backward` as one that synchronises, unless the user is in `no_sync`."""
         fit, averager = self.fit, self.fit.averager
@@ -61,8 +68,12 @@ class ManualBackward(Patch):
     @override
     def on_empty_backward(self, backward: Backward) -> None:
         """Take part in the other ranks' reduction, unless this was an inner loop of this rank's own."""
-        averager = self.fit.averager
-        if averager and averager.is_due and not self.fit.is_automatic and _is_placeholder(backward):
+        fit, averager = self.fit, self.fit.averager
+        if averager is None or fit.is_automatic:
+            return
+        if not averager.is_due and fit.has_kept_local and _is_placeholder(backward):
+            fit.has_kept_local = not averager.ddp.require_backward_grad_sync  # as on the ranks that had a loss
+        elif averager.is_due and _is_placeholder(backward):
             had_local_gradients = bool(averager.local)
             if averager.average_now(has_loss=False) or had_local_gradients:
                 averager.owner.note_fault(Fault.NO_GRADIENT)

@@ -18,7 +18,15 @@ from ..patching.versions import Releases
 from ..patching.wrapping import SharedWraps, Wraps
 from ..ranks.collectives import Ranks
 from ..ranks.roll_call import RollCall
-from ..releases.pytorch import default_group, is_joining, is_static, never_compiled, store_of, torch_in
+from ..releases.pytorch import (
+    copy_as_ddp_would,
+    default_group,
+    is_joining,
+    is_static,
+    never_compiled,
+    store_of,
+    torch_in,
+)
 from . import buffers, wrappers
 from .averager import Averager, Owner
 from .eligibility import why_not_understood, why_tied_to_torch
@@ -191,9 +199,10 @@ def _forward(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, An
     # nothing, and join them in one node, so that a backward of one output would use up the graphs of the others.
     finds_unused, ddp.find_unused_parameters = ddp.find_unused_parameters, False
     try:
-        return wrapped(*args, **kwargs)
+        output = wrapped(*args, **kwargs)
     finally:
         ddp.find_unused_parameters = finds_unused
+    return copy_as_ddp_would(output, ddp) if finds_unused and torch.is_grad_enabled() else output
 
 
 def _watch_forwards(wraps: Wraps) -> None:

@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..releases.pytorch import build_reducer, synchronize_stream
+from ..releases.pytorch import MARK_WITHOUT_GRADIENT_IS_NO_USE, build_reducer, synchronize_stream
 from .autograd import run_unheard
 from .hooks import hook_tables_of, hooks_muted
 from .parameters import accumulator_of, trainable
 
+_SORTING_FAILED = "bucket_count == per_bucket_sizes.size()"
 _IN_MID_REDUCTION = ("finished reduction", "unmarked_param_indices")  # the second if it lacks only its last callback
 stock_prepare_for_backward = dist.Reducer.prepare_for_backward
 
@@ -44,7 +45,7 @@ class Reducer:
         self.parameters, self.ids = parameters, set(map(id, parameters))
         self.sparse = [parameter for parameter in parameters if id(parameter) in sparse]
         self.is_armed = False  # for a backward that has yet to run
-        self.has_sorted_buckets = False
+        self.has_sorted_buckets = self.has_lost_buckets = False
         self._spare = spare
         self._usually_used = parameters[-1]
         self._node_hooks: list[Any] | None = None
@@ -88,9 +89,11 @@ class Reducer:
         try:
             self.has_sorted_buckets |= self.stock._rebuild_buckets()
         except RuntimeError as error:
-            if not any(words in str(error) for words in _IN_MID_REDUCTION):
+            if any(words in str(error) for words in _IN_MID_REDUCTION):
+                return False
+            if _SORTING_FAILED not in str(error):
                 raise
-            return False
+            self.has_lost_buckets = True
         return True
 
     def is_cast(self, parameter: torch.Tensor) -> bool:
@@ -114,7 +117,12 @@ class Reducer:
     def feed(self, parameters: list[torch.Tensor]) -> None:
         """Run a reduction of these gradients as they stand."""
         self.arm([self._markers[id(parameter)] for parameter in parameters])
-        self.mark(parameters, in_order=not (self.finds_unused or self.has_sorted_buckets))
+        if self.finds_unused and MARK_WITHOUT_GRADIENT_IS_NO_USE and parameters[0].grad is None and not self.sparse:
+            # This rank has no gradient at all. A zero would give one to a parameter that perhaps no rank has used.
+            with self._hooks_muted(parameters):
+                run_unheard([self._markers[id(parameters[0])]])
+        else:
+            self.mark(parameters, in_order=not (self.finds_unused or self.has_sorted_buckets))
 
     def mark(self, parameters: list[torch.Tensor], in_order: bool = False) -> None:
         """Hand these gradients over. A parameter that has none counts as zero, and is left with the average."""

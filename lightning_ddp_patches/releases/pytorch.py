@@ -28,6 +28,9 @@ def torch_in(releases: Releases) -> bool:
 # With `find_unused_parameters`, these leave a local gradient alone until a synchronising backward reaches its
 # parameter. The others remember it, and raise if it has been set to None since.
 STOCK_POSTPONES_LOCAL_GRADIENTS = torch_in(Releases("1.9", "2.4"))
+# These fail to sort their buckets on a rank whose order of gradients makes more or fewer buckets than rank 0's.
+SORTING_MAY_FAIL = torch_in(Releases("1.10", "1.12"))
+MARK_WITHOUT_GRADIENT_IS_NO_USE = torch_in(Releases("1.10"))  # for a reducer that searches for unused parameters
 CONSTRUCTION_IS_A_BARRIER = torch_in(Releases("1.12"))  # of DDP, which then gathers the ranks' counts of parameters
 BROADCAST_KEEPS_VERSIONS = torch_in(Releases("2.13"))  # of DDP's buffers, so autograd sees no change in them
 CAN_VIEW_AS_INTEGERS = torch_in(Releases("1.8"))
@@ -45,6 +48,17 @@ def never_compiled(function: _Function) -> _Function:
     if "torch._dynamo" in sys.modules:
         return cast(_Function, torch._dynamo.disable(function))
     return function
+
+
+# Keeps another tensor from getting this one's address, `_cdata`. From torch 1.9 that need not keep its values alive.
+reserve_address: Callable[[torch.Tensor], Any] = getattr(torch._C, "_WeakTensorRef", lambda tensor: tensor)
+
+
+def copy_as_ddp_would(output: Any, ddp: Any) -> Any:
+    """Return the output as the node that DDP puts in for its search does: copied, so it may be changed in place."""
+    if not (torch_in(Releases("1.9")) and getattr(ddp, "_ddp_sink_clone", True)):
+        return output
+    return torch.utils._pytree.tree_map(lambda part: part.clone() if torch.is_tensor(part) else part, output)
 
 
 def of_accelerator(device: torch.device, name: str) -> Any:

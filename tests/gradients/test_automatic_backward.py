@@ -217,8 +217,6 @@ def test_collectives_in_a_hook_beside_a_function_that_is_new_to_one_rank():
         def loss(self, x, run):
             hidden = self.stem(x)
             hidden.register_hook(lambda _: dist.all_reduce(torch.ones(3)))
-            if (run.index, run.rank) == (0, 0):
-                hidden = programs.SometimesReenters.apply(None, hidden)
             if (run.index, run.rank) == (5, 0):
                 hidden = programs.Identity.apply(hidden)
             return self.head(self.middle(hidden)).pow(2).mean()

@@ -17,8 +17,8 @@ def test_stock_fails_in_its_particular_way(name):
     assert outcome(getattr(programs, name), mode="off") in (expected if isinstance(expected, tuple) else [expected])
 
 
-# In the one that is left out, the plain loss reaches no trainable parameter.
-@pytest.mark.parametrize("name", sorted(set(REPAIRED) - {"SwitchingAdapters"}))
+# In the first the plain loss reaches no trainable parameter. The second has to show in the first backward.
+@pytest.mark.parametrize("name", sorted(set(REPAIRED) - {"SwitchingAdapters", "CheckpointOnOneRankBesideCollective"}))
 @pytest.mark.slow
 def test_also_as_a_surprise_after_steady_steps(name):
     assert_right(after_steady_steps(getattr(programs, name)))

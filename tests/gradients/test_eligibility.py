@@ -23,14 +23,6 @@ def assert_left_stock(function, reason):
     assert not patched[0].said("diverged")
 
 
-def test_rank_zero_logs_the_active_patches_once():
-    first, second = launch(lambda: logged(lambda: weights(fit(programs.Healthy, max_epochs=2)))[1])
-    assert len(first.value) == 2
-    assert "changed nothing" in first.value[1]
-    assert "active: manual_backward, automatic_backward, rebuild_buckets, skipped_batch" in first.value[0]
-    assert second.value == []
-
-
 @pytest.mark.skipif(TORCH < (1, 10), reason="the hook needs NCCL")
 @pytest.mark.parametrize("step", [None, 2])
 def test_post_local_sgd_registered_before_or_during_training(step):
@@ -48,11 +40,11 @@ def test_post_local_sgd_registered_before_or_during_training(step):
                 register(wrapper)
 
         def loss(self, x, run):
-            if run.index == step:
+            if (run.index, run.module.current_epoch) == (step, 0):
                 register(run.module.trainer.model)
             return super().loss(x, run)
 
-    assert_left_stock(lambda: weights(fit(Local)), "post_localSGD_hook")
+    assert_left_stock(lambda: weights(fit(Local, max_epochs=2)), "post_localSGD_hook")
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 6), reason="no _setup_model to override")

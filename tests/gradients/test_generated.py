@@ -13,13 +13,14 @@ from harness.program import mismatch, naive, train, weights
 from harness.ranks import launch
 
 FIRST, LAST = map(int, os.environ.get("GENERATED_PROGRAMS", "50:75").split(":"))
+ENABLE = os.environ.get("GENERATED_ENABLE", "")
 SEEDS_PER_LAUNCH = 25
 
 
 def failures(seeds, ranks):
     found = {}
     for seed in seeds:
-        program = generate(seed, ranks)
+        program = generate(seed, ranks, holds_all=bool(ENABLE))
         try:
             expected, trained = naive(program), weights(train(program))
         except Exception as error:
@@ -34,7 +35,7 @@ def failures(seeds, ranks):
 def test_generated_programs_match_the_reference(first):
     seeds = range(first, min(first + SEEDS_PER_LAUNCH, LAST))
     count = 3 if first // SEEDS_PER_LAUNCH % 4 == 3 else 2
-    ranks = launch(lambda: failures(seeds, count), count, timeout=240, enable=os.environ.get("GENERATED_ENABLE", ""))
+    ranks = launch(lambda: failures(seeds, count), count, timeout=240, enable=ENABLE)
     for rank in ranks:
         assert {seed: wrong for seed, (wrong, _) in rank.value.items() if wrong} == {}
         assert not [seed for seed in seeds if mismatch(ranks[0].value[seed][1], rank.value[seed][1], exact=True)]

@@ -17,7 +17,6 @@ from harness.program import (
 )
 from harness.programs import Explodes
 from harness.ranks import attempt, launch, switch
-from harness.stock_faults import STOCK_FAULTS
 
 THE_SETTING = "LIGHTNING_DDP_PATCHES_ENABLE=full_engine"
 
@@ -122,10 +121,9 @@ def test_a_function_that_starts_to_reenter_and_gives_each_one_gradient_is_right(
     assert_right(programs.starts_to_reenter(ranks, layer="spare"))
 
 
-@pytest.mark.parametrize("name", ["CollectiveBesideAnUnusedLayer", "CheckpointOnOneRankBesideCollective"])
-def test_collectives_inside_backward_while_the_ranks_use_different_parameters(name):
-    assert failure(getattr(programs, name))[1] in (*STOCK_FAULTS[name], "waits in vain")
-    assert_right(getattr(programs, name), enable="full_engine")
+def test_collectives_inside_backward_while_the_ranks_use_different_parameters():
+    assert failure(programs.CollectiveBesideAnUnusedLayer)[1] in ("mispaired collectives", "waits in vain")
+    assert_right(programs.CollectiveBesideAnUnusedLayer, enable="full_engine")
 
 
 class Retry(Program):

@@ -21,4 +21,5 @@ def test_estimated_stepping_batches_in_configure_optimizers():
 
     if LIGHTNING < (1, 6, 4):
         assert "must be CUDA" in attempt(measure, skip="model_to_device")[0].error
-    assert [rank.value for rank in launch(measure)] == [[5, "meta"]] * 2
+    # `uneven_inputs` would compare the lengths on the root device, and no group reduces on `meta`.
+    assert [rank.value for rank in launch(measure, skip="uneven_inputs")] == [[5, "meta"]] * 2

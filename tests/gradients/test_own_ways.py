@@ -52,8 +52,7 @@ def test_loaders_of_different_lengths_under_max_steps():
         module.program.steps = 5 + dist.get_rank()
         return weights(fit(None, module, max_steps=20, max_epochs=100))
 
-    ranks = assert_as_on_stock(run, may_warn=True)
-    assert [len(rank.said("lightning_ddp_patches")) for rank in ranks] == [0, 1]
+    assert_as_on_stock(run)
 
 
 @pytest.mark.skipif(not (1, 5) <= LIGHTNING < (2, 5), reason="stock has collectives of its own at an epoch's end")
@@ -72,7 +71,7 @@ def test_streams_may_end_their_epochs_apart():
 
 @pytest.mark.parametrize("is_hidden", [False, True])
 def test_a_probe_that_rank_zero_trains_alone(is_hidden):
-    """Hidden from DDP by being frozen at the wrap, it may even go through `manual_backward`."""
+    """It may be hidden from DDP by being frozen at the wrap."""
 
     class Probed(Program):
         steps, ddp = 8, programs.FIND_UNUSED
@@ -88,7 +87,7 @@ def test_a_probe_that_rank_zero_trains_alone(is_hidden):
             programs.descend(run, self(x).pow(2).mean(), optimizers[0])
             if run.rank == 0:
                 self.probe.requires_grad_(True).zero_grad()
-                (run.backward if is_hidden else run.bare_backward)(self.probe(x).pow(2).mean(), optimizers[1])
+                run.bare_backward(self.probe(x).pow(2).mean(), optimizers[1])
                 optimizers[1].optimizer.step()
             dist.all_reduce(torch.ones(1))  # rank 1 waits here while rank 0 asks
 

@@ -109,8 +109,15 @@ def test_gradients_that_are_assigned_after_a_skipped_step(skipper, first_by):
     assert_right(Assigns, with_scaler)
 
 
+class Unfreezing(programs.Unfreezing):
+    def loss(self, x, run):
+        if run.index == 2:  # a flag that is computed cannot be compiled
+            self.stem.requires_grad_(True)
+        return programs.Healthy.loss(self, x, run)
+
+
 @needs_compile
-@pytest.mark.parametrize("program", [programs.Unfreezing, programs.LocalThenSynchronising])
+@pytest.mark.parametrize("program", [Unfreezing, programs.LocalThenSynchronising])
 @pytest.mark.slow
 def test_a_compiled_module(program):
     program = type("Compiled", (program,), {"ddp": (*program.ddp, USUAL_BUCKETS)})

@@ -30,7 +30,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 
 from lightning_ddp_patches import patch_ddp
+from lightning_ddp_patches.gradients.reducer import Reducer
 from lightning_ddp_patches.ranks.collectives import Ranks
+from lightning_ddp_patches.releases.pytorch import collectives_issued
 
 
 class WithRoom(programs.Healthy):
@@ -75,7 +77,7 @@ def test_a_classifier_shard_on_each_rank_stays_local_with_its_zero_bias(hook):
         return weights(fit(None, module))
 
     (message,) = assert_as_on_stock(run, may_warn=True)[0].said("stay local")
-    assert "extras.shard.1.weight." in message
+    assert "extras.shard.0.weight and 3 more" in message
 
 
 def test_a_latent_that_no_optimizer_of_the_trainers_holds_stays_local():
@@ -287,23 +289,23 @@ def test_a_scripted_layer_that_is_unfrozen():
 
 
 def last_step_of(program):
-    """Return the numbers that the last step has all-reduced in buckets, and its count of votes."""
+    """Return the numbers that the last step's reducers have averaged, and its counts of votes and of collectives."""
 
     class Counted(program):
         def step(self, x, optimizers, run):
             if run.index < self.steps - 1:
                 return super().step(x, optimizers, run)
-            highest, votes = Ranks.highest, []
+            end_reduction, highest, averaged, votes = Reducer.end_reduction, Ranks.highest, [], []
+            Reducer.end_reduction = lambda reducer: averaged.extend(reducer.parameters) or end_reduction(reducer)
             Ranks.highest = lambda *args: votes.append(args) or highest(*args)
-            with torch.autograd.profiler.profile(record_shapes=True) as profile:
-                super().step(x, optimizers, run)
-            sizes = [event.input_shapes[0][0] for event in profile.function_events if event.name == "gloo:all_reduce"]
-            self.counts = sum(size for size in sizes if size > WIDTH), len(votes)
+            before = collectives_issued()
+            super().step(x, optimizers, run)
+            self.counts = sum(map(torch.numel, averaged)), len(votes), collectives_issued() - before
 
     return launch(lambda: train(with_ddp(Counted, bucket_cap_mb=25)).counts)[0].value
 
 
-@pytest.mark.skipif(TORCH < (1, 9), reason="its profiler does not see collectives")
+@pytest.mark.skipif(TORCH < (1, 9), reason="its group does not count collectives")
 def test_a_gan_sends_each_network_once_a_step():
     class Frugal(programs.Gan):
         def step(self, x, optimizers, run):
@@ -314,10 +316,10 @@ def test_a_gan_sends_each_network_once_a_step():
             critic.requires_grad_(True)
 
     size = sum(parameter.numel() for parameter in Frugal().parameters())
-    assert last_step_of(Frugal) == (size + 2, 2)  # each reducer has one spare number
+    assert last_step_of(Frugal) == (size, 2, 6)  # each backward has a vote, a bucket and a map of what was used
 
 
-@pytest.mark.skipif(TORCH < (1, 9), reason="its profiler does not see collectives")
+@pytest.mark.skipif(TORCH < (1, 9), reason="its group does not count collectives")
 def test_a_backward_that_reaches_all_optimizers_keeps_one_reducer_and_has_no_vote():
     class MuonBesideAdam(programs.Gan):
         def step(self, x, optimizers, run):
@@ -326,7 +328,7 @@ def test_a_backward_that_reaches_all_optimizers_keeps_one_reducer_and_has_no_vot
             for optimizer in optimizers:
                 optimizer.step()
 
-    assert last_step_of(MuonBesideAdam) == (sum(parameter.numel() for parameter in MuonBesideAdam().parameters()), 0)
+    assert last_step_of(MuonBesideAdam) == (sum(parameter.numel() for parameter in MuonBesideAdam().parameters()), 0, 1)
 
 
 def test_a_gan_with_a_communication_hook_keeps_one_set_of_buckets():

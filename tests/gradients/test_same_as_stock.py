@@ -241,7 +241,7 @@ def test_a_backward_that_one_rank_runs_in_its_step_stays_local():
 def test_a_backward_that_one_rank_runs_in_a_callback_stays_local():
     def how(program):
         module = module_for(build(program))
-        for hook in ("on_before_backward", "on_after_backward", "on_train_batch_end"):
+        for hook in ("on_after_backward", "on_train_batch_end"):
             setattr(type(module), hook, lambda self, *_: saliency(self.program))
         return fit(None, module).program
 

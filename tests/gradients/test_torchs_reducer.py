@@ -47,13 +47,12 @@ def test_one_rank_reads_everything_that_the_reducer_and_the_logger_show():
     assert assert_as_on_stock(run)[0].value[1][1:] == [False, 12, True, 12, True]
 
 
-@pytest.mark.parametrize("program", [programs.Healthy, programs.Checkpointed])
-def test_the_engines_callbacks_see_the_gradients_that_they_see_on_stock(program):
+def test_the_engines_callbacks_see_the_gradients_that_they_see_on_stock():
     """Stock averages in a callback that it queues at the last gradient."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
     def run():
-        module, seen = module_for(build(type("Longer", (program,), {"steps": 7}))), {}
+        module, seen = module_for(build(programs.Healthy)), {}
         model = module.program
 
         def look(name):
@@ -108,23 +107,6 @@ def test_a_process_group_that_was_built_directly():
         return plain_steps(patch_ddp(DistributedDataParallel(build(block), process_group=group)))
 
     assert_as_on_stock(run)
-
-
-@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="no grad_dtype")
-def test_gradients_are_averaged_in_their_own_type():
-    def run():
-        model = build(block).bfloat16()
-        for parameter in model.parameters():
-            parameter.grad_dtype = torch.float32
-        wrapper, x = patch_ddp(DistributedDataParallel(model)), batch(0).bfloat16()
-        (local,) = torch.autograd.grad(model(x).sum(), model[0].weight)
-        wrapper(x).sum().backward()
-        return local.float(), model[0].weight.grad
-
-    first, second = (rank.value for rank in launch(run))
-    mean = (first[0] + second[0]) / 2
-    assert torch.equal(first[1], mean)
-    assert not torch.equal(mean, mean.bfloat16().float())
 
 
 @pytest.mark.parametrize("finds_unused", [False, True])

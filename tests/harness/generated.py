@@ -14,7 +14,8 @@ from .releases import LIGHTNING
 LAYERS = 6
 
 
-def generate(seed, ranks):
+def generate(seed, ranks, holds_all=False):
+    """Return a program. Unless every backward is to be held, it has none of the faults that need that."""
     choose = random.Random(seed)
     style = choose.choice(["automatic", "manual", "manual", "plain"])
     optimizer_count = 1 if style == "automatic" and LIGHTNING >= (2, 0) else choose.choice([1, 1, 2, 3])
@@ -30,6 +31,9 @@ def generate(seed, ranks):
     steps_alike = choose.choice([1, 1, 6])
     # A backward with a checkpoint is held, so many programs have none, or none at first.
     first_checkpoint = random.Random(f"checkpoints {seed}").choice([0, 3, 99, 99])
+
+    if collectives and not holds_all:
+        by_rank, first_checkpoint = False, 99
 
     def dice(run, *purpose, shared=False):
         return random.Random(
@@ -65,7 +69,7 @@ def generate(seed, ranks):
             for part in range(2):
                 x = self.chain(dice(run, turn, part), 0 if run.index >= first_checkpoint else 2)(x)
                 x = SumOverRanks.apply(x) if collectives and part == 0 else x
-            if self.plain:  # a plain backward synchronises only if it reaches a parameter
+            if style != "automatic":  # there a backward synchronises only if it reaches a parameter
                 x = x + self.layers[-1].bias
             return x.pow(2).mean()
 
@@ -93,8 +97,9 @@ def generate(seed, ranks):
 
         def objective(self, x, run, turn):
             if freezes:
-                roll = dice(run, "freeze", turn)
-                for layer in self.layers[:-1]:
+                roll = dice(run, "freeze", turn, shared=True)
+                self.layers[0].requires_grad_(run.index >= 3)
+                for layer in self.layers[1:-1]:
                     layer.requires_grad_(roll.random() < 0.7)
             if not (collectives or self.plain) and dice(run, "bad batch", turn).random() < 0.1:
                 return no_loss()

@@ -73,8 +73,7 @@ UNAVAILABLE = {
 # These stay loud by default. `test_holding.py` shows how each fails.
 NOT_REPAIRED = [
     *("FunctionThatStartsToReenter", "LateGradientAsViews", "LateSharingOnOneRank"),
-    *("CheckpointOnOneRankBesideCollective", "CollectiveBesideAnUnusedLayer"),
-    *("SparseByFunction", "UnfreezingOnOneRank", "NoParameterReachedOnOneRank"),
+    *("CollectiveBesideAnUnusedLayer", "SparseByFunction", "UnfreezingOnOneRank", "NoParameterReachedOnOneRank"),
 ]
 FAULTY = [name for name in STOCK_FAULTS if not UNAVAILABLE.get(name)]
 REPAIRED = [name for name in FAULTY if name not in NOT_REPAIRED]

@@ -80,7 +80,8 @@ def logged(function):
 
 def line_of(function, words):
     lines, first = inspect.getsourcelines(function)
-    return f"{inspect.getsourcefile(function)}:{first + next(number for number, line in enumerate(lines) if words in line)}"
+    offset = next(number for number, line in enumerate(lines) if words in line)
+    return f"{inspect.getsourcefile(function)}:{first + offset}"
 
 
 class Sound(Job):
