@@ -13,6 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 TOOLS = ROOT / ".tools" / f"python{sys.version_info.major}.{sys.version_info.minor}"
+# uv 0.14 rejects the metadata of Lightning 1.5 and 1.6, as pip does.
+TOOL_PINS = ["nox==2026.12.24", "uv==0.13.17"]
 CUDA_NEEDS = ("pytest", "torch", "pytorch_lightning", "wrapt", "packaging")
 
 
@@ -30,10 +32,10 @@ def cuda_tests(arguments):
 
 def nox_session(arguments):
     ready = TOOLS / "ready"
-    if not ready.exists():
+    if not ready.exists() or ready.read_text() != repr(TOOL_PINS):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", str(TOOLS)]
-        subprocess.run([*pip, "nox", "uv"], check=True)
-        ready.touch()
+        subprocess.run([*pip, *TOOL_PINS], check=True)
+        ready.write_text(repr(TOOL_PINS))
     path = os.pathsep.join([str(TOOLS / "bin"), os.environ.get("PATH", "")])
     nox = [sys.executable, "-m", "nox", "--session", *arguments]
     return subprocess.call(nox, cwd=ROOT, env={**os.environ, "PYTHONPATH": str(TOOLS), "PATH": path})

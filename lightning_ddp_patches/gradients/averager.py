@@ -161,7 +161,10 @@ class Averager:
 
         def compare() -> None:
             after = gradient_versions(unmarked)
-            self.local.update(id(parameter) for parameter, old, new in zip(unmarked, before, after) if old != new)
+            changed = {id(parameter) for parameter, old, new in zip(unmarked, before, after) if old != new}
+            self.local |= changed
+            for reducer in self.reducers:
+                reducer.used_locally |= changed
 
         backward.cleanups.append(compare)
         return self.owner.after_local_backward
@@ -232,12 +235,11 @@ class Averager:
     def _arm(self, reducer: Reducer, roots: list[Any]) -> None:
         """Arm it so that its search passes over no parameter that it would then get wrong."""
         self._awaited = reducer.sparse
-        if self.local and reducer.finds_unused:
-            local = [parameter for parameter in self._local_parameters() if id(parameter) in reducer.ids]
-            # See the constant for what each release gets wrong.
-            at_risk = [
-                parameter for parameter in local if (parameter.grad is not None) == STOCK_POSTPONES_LOCAL_GRADIENTS
-            ]
+        if reducer.finds_unused and (self.local or reducer.used_locally):
+            at_risk = reducer.discarded()
+            if STOCK_POSTPONES_LOCAL_GRADIENTS:
+                local = (parameter for parameter in self._local_parameters() if id(parameter) in reducer.ids)
+                at_risk = [parameter for parameter in local if parameter.grad is not None]
             self._awaited = list({id(parameter): parameter for parameter in (*reducer.sparse, *at_risk)}.values())
         reducer.arm(roots, self._awaited if reducer.finds_unused else ())
 

@@ -13,7 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..releases.pytorch import MARK_WITHOUT_GRADIENT_IS_NO_USE, build_reducer, synchronize_stream
+from ..releases.pytorch import (
+    MARK_WITHOUT_GRADIENT_IS_NO_USE,
+    STOCK_POSTPONES_LOCAL_GRADIENTS,
+    build_reducer,
+    synchronize_stream,
+)
 from .autograd import run_unheard
 from .hooks import hook_tables_of, hooks_muted
 from .parameters import accumulator_of, trainable
@@ -45,6 +50,7 @@ class Reducer:
         self.parameters, self.ids = parameters, set(map(id, parameters))
         self.sparse = [parameter for parameter in parameters if id(parameter) in sparse]
         self.is_armed = False  # for a backward that has yet to run
+        self.used_locally: set[int] = set()  # ids of parameters whose gradients it has seen since it last ran
         self.has_sorted_buckets = self.has_lost_buckets = False
         self._spare = spare
         self._usually_used = parameters[-1]
@@ -110,15 +116,22 @@ class Reducer:
         parameters = [parameter for key, parameter in in_order.items() if key in self.ids]
         if not self.finds_unused:
             return parameters
-        sparse = set(map(id, self.sparse))  # torch cannot pass over these
-        with_gradient = [parameter for parameter in parameters if parameter.grad is not None or id(parameter) in sparse]
+        needed = {*map(id, self.sparse), *map(id, self.discarded())}  # torch cannot pass over these
+        with_gradient = [parameter for parameter in parameters if parameter.grad is not None or id(parameter) in needed]
         return with_gradient or [self._usually_used if self._spare is None else self._spare]
+
+    def discarded(self) -> list[torch.Tensor]:
+        """Return the parameters whose local gradients torch's search remembers, though they have been set to None."""
+        if STOCK_POSTPONES_LOCAL_GRADIENTS or not self.used_locally:
+            return []
+        return [one for one in self.parameters if id(one) in self.used_locally and one.grad is None]
 
     def feed(self, parameters: list[torch.Tensor]) -> None:
         """Run a reduction of these gradients as they stand."""
         self.arm([self._markers[id(parameter)] for parameter in parameters])
-        if self.finds_unused and MARK_WITHOUT_GRADIENT_IS_NO_USE and parameters[0].grad is None and not self.sparse:
-            # This rank has no gradient at all. A zero would give one to a parameter that perhaps no rank has used.
+        has_nothing = self.finds_unused and parameters[0].grad is None and not (self.sparse or self.discarded())
+        if has_nothing and MARK_WITHOUT_GRADIENT_IS_NO_USE:
+            # A zero would give a gradient to a parameter that perhaps no rank has used.
             with self._hooks_muted(parameters):
                 run_unheard([self._markers[id(parameters[0])]])
         else:
@@ -144,6 +157,7 @@ class Reducer:
 
     def end_reduction(self) -> None:
         self.is_armed = False
+        self.used_locally.clear()
         if self._spare is not None:
             self._spare.grad = None
         elif self.finds_unused and self._usually_used.grad is None:

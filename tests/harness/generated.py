@@ -95,10 +95,14 @@ def generate(seed, ranks, holds_all=False):
 
             return apply
 
+        def thaw(self, run):
+            if freezes:
+                self.layers[0].requires_grad_(run.index >= 3)
+
         def objective(self, x, run, turn):
+            self.thaw(run)
             if freezes:
                 roll = dice(run, "freeze", turn, shared=True)
-                self.layers[0].requires_grad_(run.index >= 3)
                 for layer in self.layers[1:-1]:
                     layer.requires_grad_(roll.random() < 0.7)
             if not (collectives or self.plain) and dice(run, "bad batch", turn).random() < 0.1:
@@ -106,6 +110,7 @@ def generate(seed, ranks, holds_all=False):
             return (run.model if self.plain else self)(x, run, turn)
 
     def loss(self, x, run):
+        self.thaw(run)  # on every rank, also on one that is about to return None
         # With several optimizers, releases differ in what they leave toggled after a None.
         if optimizer_count == 1 and not collectives and dice(run, "none").random() < 0.15:
             return None
