@@ -27,6 +27,7 @@ class Draw:
     def __init__(self, sampler: Any, dataset: Any, is_training: bool, are_batches: bool = False) -> None:
         self._sampler, self._dataset_size = sampler, length_of(dataset) or 0
         self.is_training, self.are_batches = is_training, are_batches
+        self.is_whole = False  # it shards by itself, so the rank takes all of it
         self.change: str | None = None  # what the user will notice of how it is dealt
         self.count = 0  # of draws
         self.digest: int | None = None  # of the last, for the guard

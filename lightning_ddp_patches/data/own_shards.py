@@ -21,15 +21,19 @@ _SAMPLES_COMPARED = 256
 _known: weakref.WeakKeyDictionary[Any, dict[Any, bool]] = weakref.WeakKeyDictionary()  # by trainer, for reloads
 
 
-def shards_itself(draw: Draw, dataset: Any, ranks: Ranks, trainer: Any) -> bool:
-    """Return True if the ranks' draws from one random state show that. It is a collective."""
+def shards_itself(draw: Draw, dataset: Any, ranks: Ranks, trainer: Any, holds_shard: bool) -> bool:
+    """Return True if it gives each rank samples of its own. It is a collective.
+
+    A short one that holds a DistributedSampler does, and a long one that holds none does not. Of any other, the ranks'
+    draws from one random state show it.
+    """
     sampler = draw._sampler
     if iterates_as(sampler, RandomSampler, WeightedRandomSampler):
         return False
     known, kind = _known.setdefault(trainer, {}), (type(sampler), draw.is_training, length_of(sampler))
     is_long, is_new = ranks.highest([not _is_short(draw, dataset, ranks.size), kind not in known])
-    if is_long:
-        return False
+    if bool(is_long) != holds_shard:
+        return holds_shard
     if is_new:
         samples = _first_samples(draw)
         if draw.is_lazy:

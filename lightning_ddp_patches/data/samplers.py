@@ -132,12 +132,11 @@ def _is_left_whole(request: LoaderRequest, loader: Any, draw: Draw, may_shard_it
     ranks = ranks_at_loader_setup(request.trainer)
     if ranks:
         agree_on_states([draw], ranks)
-    if loaders.is_sharded(loader, world_size_of(request.trainer)):
-        is_whole = True
-    else:
-        is_whole = bool(ranks and may_shard_itself and shards_itself(draw, loader.dataset, ranks, request.trainer))
-    draw.change = _SHARDS_ITSELF if is_whole else None
-    return is_whole
+    draw.is_whole = loaders.is_sharded(loader, world_size_of(request.trainer))
+    if ranks and may_shard_itself:
+        draw.is_whole = shards_itself(draw, loader.dataset, ranks, request.trainer, holds_shard=draw.is_whole)
+    draw.change = _SHARDS_ITSELF if draw.is_whole else None
+    return draw.is_whole
 
 
 def _has_thrown_away(sampler: Any, loader: Any, built: Any) -> bool:

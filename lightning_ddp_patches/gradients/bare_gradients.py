@@ -127,6 +127,8 @@ class BareGradients(FitListener):
             self._is_proven = True
             _take_mean_of_weights(ranks, {optimizers[number]: held[number] for number in numbers})
             _take_lowest_scale(ranks, list(self._fit.scalers.values()))
+            if averager.rebuilder and averager.reducers[0].finds_unused:  # its search remembers the bare gradients
+                averager.rebuilder.rebuild(averager.parameters)
             self._report([parameter for number in numbers for parameter in held[number]], averager)
         # Equal weights count only if they have moved, since a warm-up may start at a rate of 0.
         elif ranks.highest([any(checksums[number] != stepped[number] for number in numbers)])[0]:

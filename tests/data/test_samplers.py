@@ -9,7 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness.jobs import SAMPLES, Job, assert_as_replay, combined, epochs_of, orders, rank, run, size
-from harness.ranks import attempt
+from harness.ranks import attempt, launch
 from harness.releases import LIGHTNING
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -73,10 +73,9 @@ def loader_of(sampler):
 PERMUTATIONS = {
     "weighted": lambda: data.WeightedRandomSampler([1.0] * 16, 16, replacement=False),
     "subset": lambda: data.SubsetRandomSampler(SAMPLES),
-    "own generator": lambda: data.SubsetRandomSampler(SAMPLES, torch.Generator().manual_seed(rank())),
+    "own generator": lambda: data.SubsetRandomSampler(SAMPLES, torch.Generator().manual_seed(7)),
     "numpy": lambda: Custom(lambda: numpy.random.permutation(16)),
     "in place": InPlace,
-    "cannot be seeded": lambda: Custom(lambda: random.Random(os.urandom(8)).sample(SAMPLES, 16)),
 }
 
 
@@ -85,6 +84,19 @@ def test_ranks_with_different_seeds_share_a_new_draw_each_epoch(name):
     seen = orders(run(job_of(loader_of(PERMUTATIONS[name]), epochs=3)))
     assert [sorted(each) for each in seen] == [SAMPLES] * 3
     assert len(set(map(tuple, seen))) == 3
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        lambda: data.SubsetRandomSampler(SAMPLES, torch.Generator().manual_seed(rank())),
+        lambda: Custom(lambda: random.Random(os.urandom(8)).sample(SAMPLES, 16)),
+    ],
+)
+def test_draws_that_still_differ_are_reported_with_the_remedy(sampler):
+    (said,) = run(job_of(loader_of(sampler)), warns=True)[0]["said"]
+    assert "[data-differs]" in said
+    assert "give that generator one seed on every rank" in said
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 7), reason="stock refuses these samplers")
@@ -139,19 +151,19 @@ def batches_of(notes):
     ("count", "drop_last", "right"),
     [
         (12, False, [[11, 10, 9], [8, 7, 6], [5, 4, 3], [2, 1, 0]]),
-        (7, False, [[6, 5, 4], [3, 2, 1], [0], [6, 5, 4]]),
-        (10, False, [[9, 8, 7], [6, 5, 4], [3, 2, 1], [0]]),
-        (10, True, [[9, 8, 7], [6, 5, 4], [3, 2, 1], [9, 8, 7]]),
-        (2, False, [[1, 0], [1, 0]]),
+        (7, False, [[6, 5, 4], [3, 2, 1], [0], [6]]),
+        (10, False, [[9, 8, 7], [6, 5, 4], [3, 2], [1, 0]]),
+        (10, True, [[9, 8, 7], [6, 5, 4]]),
+        (2, False, [[1], [0]]),
     ],
 )
-def test_a_sampler_is_dealt_in_the_batches_that_one_device_has(count, drop_last, right):
+def test_each_step_covers_the_next_samples_and_the_last_round_is_split_evenly(count, drop_last, right):
     sampler = Custom(lambda: range(count - 1, -1, -1), count)
     assert batches_of(run(job_of(lambda: DataLoader(SAMPLES, 3, sampler=sampler, drop_last=drop_last)))) == right
 
 
-@pytest.mark.parametrize(("enable", "last"), [("", [[4, 3, 2], [1, 0, 12]]), ("exact_evaluation", [[4, 3, 2], [1, 0]])])
-def test_an_evaluation_has_whole_batches_but_no_more_repeats_than_on_stock(enable, last):
+@pytest.mark.parametrize(("enable", "last"), [("", [3, 1, 12]), ("exact_evaluation", [3, 1])])
+def test_an_evaluation_goes_to_the_ranks_in_turn_as_on_stock(enable, last):
     class Validates(Job):
         def val_dataloader(self):
             return DataLoader(SAMPLES, 4, sampler=Custom(lambda: range(12, -1, -1), 13))
@@ -160,7 +172,7 @@ def test_an_evaluation_has_whole_batches_but_no_more_repeats_than_on_stock(enabl
             self.notes["validation"].append(ids.tolist())
 
     first, second = (each["validation"] for each in run(Validates, enable=enable))
-    assert (first, second) == ([[12, 11, 10, 9], last[0]], [[8, 7, 6, 5], last[1]])
+    assert (first, second) == ([[12, 10, 8, 6], [4, 2, 0]], [[11, 9, 7, 5], last])
 
 
 class Iterations(data.BatchSampler):
@@ -206,7 +218,7 @@ def test_a_sampler_that_only_looks_as_if_it_shards_is_dealt(attributes):
 
 def test_shards_that_overlap():
     def repeated_augmentation():
-        return with_attributes(Custom(lambda: [n // 3 for n in SAMPLES][rank() :: 2], 8), process=rank())
+        return with_attributes(Custom(lambda: [n // 3 for n in SAMPLES][rank() :: 2], 8), rank=rank())
 
     assert sorted(orders(run(job_of(loader_of(repeated_augmentation))))[0]) == [n // 3 for n in SAMPLES]
 
@@ -228,8 +240,8 @@ def test_an_index_is_any_key(make_key, shards_itself):
     keys = [make_key(n) for n in SAMPLES]
 
     def make_loader():
-        unseedable = Custom(lambda: random.Random(os.urandom(8)).sample(keys, 16))
-        return DataLoader(ByKey(keys), 2, sampler=Custom(lambda: keys[rank() :: 2], 8) if shards_itself else unseedable)
+        shuffled = Custom(lambda: random.sample(keys, 16))
+        return DataLoader(ByKey(keys), 2, sampler=Custom(lambda: keys[rank() :: 2], 8) if shards_itself else shuffled)
 
     assert sorted(orders(run(job_of(make_loader)))[0]) == SAMPLES
 
@@ -454,7 +466,7 @@ def _generated(number):
 @pytest.mark.parametrize("number", range(*map(int, os.environ.get("GENERATED_LOADERS", "0:8").split(":"))))
 def test_a_generated_loader_against_one_device(number):
     make_loader, count, batch_size, drop_last = _generated(number)
-    seen = sorted(orders(run(job_of(lambda: make_loader(rank())), count))[0])
+    seen = sorted(orders(run(job_of(lambda: make_loader(0)), count))[0])
     one_device = job_of(lambda: make_loader(0, batch_size=1))
     one_device.shards = False
     (drawn,), is_by_batch = orders(run(one_device, 1, mode="off")), make_loader(0).batch_size is None
@@ -512,20 +524,6 @@ def test_a_batch_sampler_that_shards_by_itself_and_is_made_before_the_fit_begins
     assert sorted(orders(run(Counts))[0]) == SAMPLES
 
 
-def test_shards_that_are_equal_because_each_rank_gets_a_repeat():
-    class RepeatsTwice(data.Sampler):
-        def __init__(self):
-            self.rank = rank()
-
-        def __iter__(self):
-            return iter([n // 2 for n in SAMPLES][self.rank :: 2])
-
-        def __len__(self):
-            return 8
-
-    assert [orders([each]) for each in run(job_of(loader_of(RepeatsTwice)))] == [[SAMPLES[:8]]] * 2
-
-
 def test_a_subset_that_holds_the_rank_and_does_not_use_it_is_dealt():
     job = job_of(loader_of(lambda: with_attributes(Custom(lambda: SAMPLES[:8], 8), rank=rank())))
     assert sorted(orders(run(job))[0]) == SAMPLES[:8]
@@ -546,16 +544,10 @@ def test_a_subclass_that_repeats_its_batch_sampler_and_takes_its_length():
     assert [sorted(each) for each in orders(run(job_of(StartsLate, epochs=2)))] == [SAMPLES] * 2
 
 
-def test_a_trial_does_not_move_a_sampler_whose_copy_shares_its_dict():
+def test_a_sampler_that_moves_on_with_each_pass_skips_none():
     class MovesOn(data.Sampler):
         def __init__(self):
             self.passes = 0
-
-        def __getstate__(self):
-            return self.__dict__
-
-        def __setstate__(self, state):
-            self.__dict__ = state
 
         def __iter__(self):
             self.passes += 1
@@ -582,3 +574,41 @@ def test_a_loader_that_saves_its_position_is_not_drawn_ahead():
         return attempt(lambda: job().run(), **settings)[0].error.splitlines()[-1:]
 
     assert last_error() == last_error(mode="off") != []
+
+
+class Counted(data.Sampler):
+    def __init__(self, count):
+        self.count, self.passes = count, 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(random.sample(range(self.count), self.count))
+
+    def __len__(self):
+        return self.count
+
+
+def shapes_and_repeats(batches_of_ranks):
+    samples = [sample for batches in batches_of_ranks for batch in batches for sample in batch]
+    return [list(map(len, batches)) for batches in batches_of_ranks], len(samples) - len(set(samples))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_any_sampler_has_the_shapes_and_repeats_of_a_distributed_sampler_and_one_pass_an_epoch(ranks):
+    dice = random.Random(ranks)
+    # With `drop_last`, each rank has at least one batch, since Lightning refuses an empty loader.
+    cases = [(dice.randint(ranks * size, 60), size, dice.random() < 0.5) for size in dice.choices(range(1, 7), k=12)]
+
+    def fit(count, batch_size, drop_last):
+        sampler = Counted(count)
+        job = job_of(lambda: DataLoader(range(count), batch_size, sampler=sampler, drop_last=drop_last), epochs=2)()
+        job.run()
+        return [[ids for when, ids in job.notes["steps"] if when == epoch] for epoch in (0, 1)], sampler.passes
+
+    of_ranks = [each.value for each in launch(lambda: [fit(*case) for case in cases], ranks)]
+    for (count, batch_size, drop_last), *results in zip(cases, *of_ranks):
+        shards = [data.DistributedSampler(range(count), ranks, number, shuffle=False) for number in range(ranks)]
+        shapes, repeats = shapes_and_repeats([list(data.BatchSampler(each, batch_size, drop_last)) for each in shards])
+        for epoch in (0, 1):
+            assert shapes_and_repeats([epochs[epoch] for epochs, _ in results]) == (shapes, repeats)
+        assert [passes for _, passes in results] == [2] * ranks

@@ -13,7 +13,6 @@ from harness.jobs import (
     assert_as_replay,
     checkpoints,
     epochs_of,
-    failure,
     features,
     orders,
     rank,
@@ -35,9 +34,18 @@ KINDS = {"sized": list, "stream": Stream, "stream with a wrong length": Claiming
 class Uneven(Job):
     epochs, shards, lengths, kind = 2, False, (5, 3), "stream"
 
-    def train_dataloader(self):
+    def own_samples(self):
         start = 2 * sum(self.lengths[: rank()])
-        return DataLoader(KINDS[self.kind](range(start, start + 2 * self.lengths[rank()])), batch_size=2)
+        return range(start, start + 2 * self.lengths[rank()])
+
+    def train_dataloader(self):
+        return DataLoader(KINDS[self.kind](self.own_samples()), batch_size=2)
+
+    def note(self, ids):
+        step = (self.current_epoch, ids.tolist())
+        is_repeat = step in self.notes["steps"] or step[1][0] not in self.own_samples()
+        self.notes["repeats" if is_repeat else "steps"].append(step)
+        return ids
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.net.parameters(), 0.05)
@@ -73,7 +81,7 @@ def test_a_rank_with_an_empty_stream():
 def test_one_warning_if_a_rank_idles_for_over_a_tenth():
     first, second = run_whole(Uneven)
     assert not second["said"]
-    assert ["rank 1 had data for 3 of this epoch's 5 batches" in each for each in first["said"]] == [True]
+    assert ["a rank had data for 3 of this epoch's 5 batches" in each for each in first["said"]] == [True]
     assert not run_whole(variant(Uneven, lengths=(11, 10)))[0]["said"]
 
 
@@ -112,8 +120,22 @@ def test_manual_optimization(changes):
 
 
 def test_manual_optimization_with_a_bare_backward():
-    job = variant(Manual, backward_of=lambda self, loss, optimizer: loss.backward())
-    assert_as_replay(job, run(job, warns=True))
+    class Bare(Manual):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net.parameters(), 0.05)  # for which the mean after the first step is exact
+
+        def backward_of(self, loss, optimizer):
+            loss.backward()
+
+        def lr_schedulers(self):
+            return SimpleNamespace(step=int)
+
+    assert_as_replay(Bare, run(Bare, warns=True))
+
+
+def test_a_step_is_skipped_where_it_can_be_and_else_repeats_the_last_batch():
+    assert [each.get("repeats") for each in run_whole(Uneven)] == [None, None]
+    assert [each.get("repeats") for each in run_whole(Manual)] == [None, [(0, [14, 15])] * 2 + [(1, [14, 15])] * 2]
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 2), reason="it has no no_sync")
@@ -310,48 +332,19 @@ def test_a_job_that_copes_by_itself_stays_stock(job):
     assert run(job) == run(job, mode="off")
 
 
-def test_a_collective_at_each_batchs_start_is_joined_by_the_idle_rank():
-    job = variant(Uneven, on_train_batch_start=lambda *_: dist.broadcast(torch.ones(1), 0))
-    assert_as_replay(job, run_whole(job))
-
-
-def test_a_state_is_handed_over_in_place_and_in_its_memory_format():
-    class Convolving(Manual):
-        def make_net(self):
-            return torch.nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last)
-
-        def loss(self, ids):
-            return self.net(features(ids)[..., None, None] * torch.arange(9.0).view(3, 3)).pow(2).mean()
-
-        def on_train_batch_end(self, *_):
-            moment = self.trainer.optimizers[0].state[self.net.weight]["exp_avg"]
-            self.notes["moments"].append((moment.stride() == self.net.weight.stride(), moment.data_ptr()))
-
-    for lengths in ((5, 3), (3, 0)):
-        job = variant(Convolving, lengths=lengths)
-        notes = run_whole(job)
-        assert_as_replay(job, notes)
-        assert set(notes[1]["moments"]) == {(True, notes[1]["moments"][0][1])}
-
-
-def test_a_collective_of_the_users_gets_an_error_that_says_what_to_do():
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_step_with_a_collective_is_repeated_and_counts_as_zero(in_backward):
     class Gathers(Uneven):
         def training_step(self, ids, index):
             dist.all_reduce(features(ids))
-            return super().training_step(ids, index)
+            loss = super().training_step(ids, index)
+            if in_backward:  # as SyncBatchNorm has, which runs only on a GPU
+                loss.register_hook(lambda gradient: dist.all_reduce(torch.ones(5)))
+            return loss
 
-    said = failure(Gathers)
-    assert "rank 1 has run out of data in epoch 0" in said
-    assert "has a collective of its own" in said
-    assert "limit_train_batches" in said
-
-
-def test_sync_batch_norm_gets_one_too():
-    class Normalised(Uneven):
-        def on_train_start(self):
-            self.unused = torch.nn.SyncBatchNorm(3, affine=False, track_running_stats=False)  # it runs only on a GPU
-
-    assert "SyncBatchNorm needs a batch on every rank" in failure(Normalised)
+    notes = run_whole(Gathers)
+    assert len(notes[1]["repeats"]) == 4
+    assert_as_replay(Gathers, notes)
 
 
 @pytest.mark.skipif(not (1, 2) <= LIGHTNING < (2, 5, 2), reason="it has a collective in every batch")
@@ -372,27 +365,39 @@ def test_unequal_loaders_with_equal_optimizer_steps_stay_as_on_stock():
 
 
 @pytest.mark.parametrize("base", [Uneven, Manual])
-def test_lbfgs_gets_an_error(base):
+def test_lbfgs(base):
+    """Without a line search, and with no tolerance to end on, its steps follow from the gradients alone."""
+
     class Searching(base):
         def configure_optimizers(self):
-            return torch.optim.LBFGS(self.net.parameters(), 0.05, max_iter=2)
+            return torch.optim.LBFGS(self.net.parameters(), 0.05, max_iter=2, max_eval=9, tolerance_change=0)
 
         def on_train_end(self):
-            pass
+            self.notes["state"] = self.trainer.global_step
 
-    def training_step(self, ids, index):
-        (optimizer,) = optimizers_of(self)
-
+    def step(optimizer, loss_of, backward):
         def closure():
             optimizer.zero_grad()
-            loss = self.loss(ids)
-            manual_backward(self, loss, optimizer)
+            loss = loss_of()
+            backward(loss)
             return loss
 
-        self.trainer.optimizers[0].step(closure)
+        optimizer.step(closure)
 
-    job = variant(Searching, training_step=training_step) if base is Manual else Searching
-    assert "because this optimizer needs every rank to run the step" in failure(job)
+    def training_step(self, ids, index):
+        (optimizer,), ids = optimizers_of(self), self.note(ids)
+        step(self.trainer.optimizers[0], lambda: self.loss(ids), lambda loss: manual_backward(self, loss, optimizer))
+
+    def replay():
+        alone = Searching()
+        optimizer = alone.configure_optimizers()
+        for batches in (each for epoch in epochs_of(notes) for each in epoch):
+            ids = [torch.tensor(each) for each in batches if each]
+            step(optimizer, lambda ids=ids: sum(map(alone.loss, ids)) / 2, torch.Tensor.backward)
+        return alone.weights()
+
+    notes = run_whole(variant(Searching, training_step=training_step) if base is Manual else Searching)
+    assert notes[0]["weights"] == pytest.approx(apart(replay), abs=1e-3)
 
 
 def sharded_sgd(job):
@@ -400,14 +405,30 @@ def sharded_sgd(job):
 
 
 @pytest.mark.skipif(TORCH < (1, 10), reason="its sharded optimizer is a prototype")
-def test_a_sharded_optimizer_steps_in_the_loop_and_gets_an_error_in_a_manual_step():
+def test_a_sharded_optimizer():
     import torch.distributed.optim
 
     plain = variant(Uneven, configure_optimizers=lambda self: torch.optim.SGD(self.net.parameters(), 0.05))
     sharded = {"configure_optimizers": sharded_sgd, "on_train_end": lambda self: None}
     assert_as_replay(plain, run(variant(Uneven, **sharded), warns=True))
     manual = variant(Manual, **sharded, lr_schedulers=lambda self: SimpleNamespace(step=int))
-    assert "because this optimizer needs every rank to run the step" in failure(manual)
+    assert_as_replay(plain, run(manual, warns=True))
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="it has no estimated_stepping_batches")
+def test_a_schedule_is_built_for_the_longest_shard():
+    class Cosine(Uneven):
+        kind = "sized"
+
+        def configure_optimizers(self):
+            self.notes["estimate"] = self.trainer.estimated_stepping_batches
+            optimizer = torch.optim.Adam(self.net.parameters(), 0.05)
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.notes["estimate"])
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    notes = run_whole(Cosine)
+    assert [each["estimate"] for each in notes] == [10, 10]
+    assert_as_replay(variant(Cosine, trainer=SimpleNamespace(estimated_stepping_batches=10)), notes)
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 3), reason="it has no max_time")

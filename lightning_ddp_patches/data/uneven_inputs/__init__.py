@@ -40,7 +40,7 @@ class UnevenInputs(Patch):
         super().__init__(fit)
         self._counts: tuple[float, float] | None = None  # the shortest and the longest, if this epoch is evened out
         self._has_stream = self._has_warned = False
-        self._own_count = math.inf
+        self._own_count, self._batches_run = math.inf, 0
         self._epoch: EvenEpoch | None = None
         self._for_this_epoch = contextlib.ExitStack()
 
@@ -87,6 +87,8 @@ class UnevenInputs(Patch):
 
     @override
     def on_batch_end(self) -> None:
+        if self._epoch:
+            self._batches_run = self._epoch.count  # a hook may end the epoch after a fetch
         if self._epoch and not self.fit.in_lockstep:  # the first step has shown that the job has a way of its own
             self._for_this_epoch.close()
 
@@ -99,13 +101,13 @@ class UnevenInputs(Patch):
     def on_epoch_done(self) -> None:
         epoch, self._epoch, self._counts = self._epoch, None, None
         self._for_this_epoch.close()
-        if epoch and self.fit.in_lockstep and epoch.count - epoch.shortest > _IDLE_SHARE_TO_WARN * epoch.count:
+        if epoch and self.fit.in_lockstep and epoch.shortest < (1 - _IDLE_SHARE_TO_WARN) * self._batches_run:
             self._warn_of_idling(epoch)
 
     def _warn_of_idling(self, epoch: EvenEpoch) -> None:
         if self.fit.ranks.rank == 0 and not self._has_warned:
             self._has_warned = True
             warn(
-                f"a rank had data for {epoch.shortest} of this epoch's {epoch.count} batches, and stood by for the "
-                "rest. It counts as zero there, so those steps are smaller. Shards of equal length would train faster."
+                f"a rank had data for {epoch.shortest} of this epoch's {self._batches_run} batches, and stood by for "
+                "the rest. It counts as zero there, so those steps are smaller. Even shards would train faster."
             )

@@ -43,7 +43,7 @@ class DataDiffers(Comparison):
                     if isinstance(sampler, DistributedSampler) and sampler.shuffle:
                         yield (name, "seed"), sampler.seed
                 for draw in draws_in(loader):
-                    if draw.digest is not None:
+                    if draw.digest is not None and not draw.is_whole:
                         yield (name, "draw", draw.count), draw.digest
                 if self.fit.mode == "audit" and name not in self._read:
                     self._read.add(name)
