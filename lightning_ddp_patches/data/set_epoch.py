@@ -46,6 +46,7 @@ class SetEpoch(Patch):
         super().__init__(fit)
         self._known: dict[int, _Known] = {}  # by id, the outermost first
         self._being_told: Any = None
+        self._at_setup: dict[int, dict[Any, int]] = {}  # counters, since the first draw may come before its epoch
         self._fetched_for: int | None = 0  # the epoch of the early iterator, until the first epoch has begun
 
     @staticmethod
@@ -57,8 +58,8 @@ class SetEpoch(Patch):
     def on_fit_start(self) -> None:
         fit = self.fit
         fit.cleanup.callback(self._listen_to, [])
+        on_each_loader(fit.package, fit.internals, fit.wraps, self._prepare)
         if fit.internals.data.fetches_before_epoch:
-            on_each_loader(fit.package, fit.internals, fit.wraps, self._prepare)
             fit.wrap(fit.internals.loop.feed, self._feed)
 
     @override
@@ -73,7 +74,8 @@ class SetEpoch(Patch):
         for known in self._known.values():
             if self._is_left_behind(known, epoch):
                 self._tell(known.sampler, epoch)
-            known.counters = _counters_of(known.sampler)
+            known.counters = self._at_setup.get(id(known.sampler)) or _counters_of(known.sampler)
+        self._at_setup.clear()
 
     def _listen_to(self, samplers: list[Any]) -> None:
         earlier, self._known = self._known, {}
@@ -104,6 +106,7 @@ class SetEpoch(Patch):
             f"nothing told {name} of epoch {epoch}. Stock would have repeated an order. set_epoch was called"
         )
         self._being_told = sampler
+        self._at_setup.pop(id(sampler), None)
         try:
             sampler.set_epoch(epoch)
         finally:
@@ -114,9 +117,13 @@ class SetEpoch(Patch):
     # The early iterator, from Lightning 2.1.
 
     def _prepare(self, request: LoaderRequest, loader: Any) -> Any:
-        result, epoch = request.stock(loader), self.fit.find(self.fit.internals.loop.epoch)
-        if request.is_training and self.fit.is_mine(request.trainer) and self._fetched_for is not None:
-            self._fetched_for = epoch
+        fit = self.fit
+        if not (request.is_training and fit.is_mine(request.trainer)):
+            return request.stock(loader)
+        self._at_setup.update((id(sampler), _counters_of(sampler)) for sampler in _receivers_in(loader))
+        result = request.stock(loader)
+        if fit.internals.data.fetches_before_epoch and self._fetched_for is not None:
+            self._fetched_for = epoch = fit.find(fit.internals.loop.epoch)
             for sampler in _drawn_early(result) if epoch else ():
                 if sampler.epoch == 0:
                     self._tell(sampler, epoch)

@@ -31,7 +31,8 @@ class PlateausByHand(FitListener):
         self._fit, self._book, self._agreement, self._decisions = fit, book, agreement, decisions
         self._plateaus: dict[int, Any] = {}  # of this rank, by the number of their optimizer
         self._does_any_rank_have_one = False
-        self._agreed: dict[str, tuple[float, Agreed]] = {}  # by key, with this rank's own value
+        self._own: dict[str, float] = {}  # this rank's logged values at the last meeting point
+        self._agreed: dict[str, Agreed] = {}  # for the keys in which the ranks differed
         self._has_stepped = self._is_stepping = False
         self._steps_in_batches = False
 
@@ -73,13 +74,22 @@ class PlateausByHand(FitListener):
             self._is_stepping = False
 
     def _agreed_value(self, value: Any) -> Any:
-        number = as_number(value)
-        for key, (own, agreed) in self._agreed.items():
-            if number is not None and math.isclose(number, own, rel_tol=1e-6):
-                what = f"{portable(key)} {agreed.fault}. On stock each rank's plateau scheduler follows its own value"
-                self._fit.changes.note(_PATCH, f"{what}. All followed {float(agreed.value):.4g}", "plateau")
-                return agreed.value if torch.is_tensor(value) else float(agreed.value)
-        return value
+        number, shown = as_number(value), self._shown_values()
+        keys = [key for key, own in self._own.items() if number is not None and math.isclose(number, own, rel_tol=1e-6)]
+        keys = [key for key in keys if shown.get(key) is value] or keys
+        outcomes = {float(self._agreed[key].value) if key in self._agreed else number for key in keys}
+        if len(outcomes) != 1 or keys[0] not in self._agreed:  # two keys may have one value on this rank by chance
+            return value
+        agreed = self._agreed[keys[0]]
+        what = f"{portable(keys[0])} {agreed.fault}. On stock each rank's plateau scheduler follows its own value"
+        self._fit.changes.note(_PATCH, f"{what}. All followed {float(agreed.value):.4g}", "plateau")
+        return agreed.value if torch.is_tensor(value) else float(agreed.value)
+
+    def _shown_values(self) -> dict[str, Any]:
+        """Return `callback_metrics` as it was last read. Reading it anew could start a reduction."""
+        log = self._fit.internals.log
+        connector = self._fit.find(log.connector)
+        return dict(connector._callback_metrics if log.read else connector.callback_metrics)
 
     # Agreeing beforehand.
 
@@ -95,14 +105,12 @@ class PlateausByHand(FitListener):
         if self._does_any_rank_have_one and self._fit.can_meet:
             own = self._logged_values()
             entries = {key: self._book.entry(key) for key in sorted(own, key=portable)}
-            agreed = self._agreement.agree({key: (own[key], entry) for key, entry in entries.items() if entry})
-            self._agreed = {key: (float(own[key]), agreed[key]) for key in agreed if key in own}
+            self._agreed = self._agreement.agree({key: (own[key], entry) for key, entry in entries.items() if entry})
+            self._own = {key: float(value) for key, value in own.items()}
 
     def _logged_values(self) -> dict[str, Any]:
-        """Return what `callback_metrics` would. Reading that could start a reduction, which must not come early."""
-        fit, log = self._fit, self._fit.internals.log
-        connector = fit.find(log.connector)
-        values = dict(connector._callback_metrics if log.read else connector.callback_metrics)
+        """Return what a read of `callback_metrics` would, without a reduction."""
+        fit, log, values = self._fit, self._fit.internals.log, self._shown_values()
         results = fit.trainer._results if log.read else None
         for label, entry in epoch_entries(results or {}).items():
             if entry.is_tensor and not (entry.meta.sync.should or log.forces_sync):

@@ -8,22 +8,11 @@ import numpy
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness.jobs import SAMPLES, Job, assert_as_replay, combined, epochs_of, orders, rank, run, size
+from harness.jobs import SAMPLES, Custom, Job, assert_as_replay, combined, epochs_of, orders, rank, run, size
 from harness.ranks import attempt, launch
 from harness.releases import LIGHTNING
 from torch.utils import data
 from torch.utils.data import DataLoader
-
-
-class Custom(data.Sampler):
-    def __init__(self, draw, length=16):
-        self.draw, self.length = draw, length
-
-    def __iter__(self):
-        return iter(self.draw())
-
-    def __len__(self):
-        return self.length
 
 
 class InPlace(data.Sampler):
@@ -101,9 +90,9 @@ def test_draws_that_still_differ_are_reported_with_the_remedy(sampler):
 
 @pytest.mark.skipif(LIGHTNING < (1, 7), reason="stock refuses these samplers")
 @pytest.mark.parametrize("name", ["weighted", "with replacement", "subset", "own generator", "numpy", "in place"])
-def test_the_random_states_end_as_on_stock(name):
+def test_random_states_that_are_alike_end_as_on_stock(name):
     samplers = {**PERMUTATIONS, "with replacement": lambda: data.WeightedRandomSampler(range(1, 17), 12)}
-    job = job_of(loader_of(samplers[name]), epochs=2)
+    job = job_of(loader_of(samplers[name]), epochs=2, seeds_differ=False)
     assert [each["random"] for each in run(job)] == [each["random"] for each in run(job, mode="off")]
 
 

@@ -130,6 +130,9 @@ def test_manual_optimization_with_a_bare_backward():
         def lr_schedulers(self):
             return SimpleNamespace(step=int)
 
+        def on_train_end(self):
+            pass
+
     assert_as_replay(Bare, run(Bare, warns=True))
 
 
@@ -420,15 +423,18 @@ def test_a_schedule_is_built_for_the_longest_shard():
     class Cosine(Uneven):
         kind = "sized"
 
+        def count_steps(self):
+            return self.trainer.estimated_stepping_batches
+
         def configure_optimizers(self):
-            self.notes["estimate"] = self.trainer.estimated_stepping_batches
+            self.notes["estimate"] = self.count_steps()
             optimizer = torch.optim.Adam(self.net.parameters(), 0.05)
             scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.notes["estimate"])
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     notes = run_whole(Cosine)
     assert [each["estimate"] for each in notes] == [10, 10]
-    assert_as_replay(variant(Cosine, trainer=SimpleNamespace(estimated_stepping_batches=10)), notes)
+    assert_as_replay(variant(Cosine, count_steps=lambda self: 10), notes)
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 3), reason="it has no max_time")

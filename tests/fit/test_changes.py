@@ -4,19 +4,19 @@ CHANGED_JOBS=first:last picks the seeds of the generated jobs, as in `CHANGED_JO
 """
 
 import io
+import logging
 import os
 
 import pytest
 import torch
 from harness import programs, stalls
 from harness.generated import generate
-from harness.jobs import SAMPLES, Job, Stream, features, rank
+from harness.jobs import SAMPLES, Custom, Job, Stream, features, rank
+from harness.monitored import Monitored
 from harness.program import train, weights
-from harness.ranks import attempt, errors, launch
+from harness.ranks import attempt, errors, launch, unwrapped
 from harness.releases import LIGHTNING
 from harness.verdicts import Sound, log_to, observe
-from test_monitored_values import Monitored
-from test_samplers import Custom
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from lightning_ddp_patches import __version__
@@ -25,12 +25,41 @@ from lightning_ddp_patches.fit.changes import Changes
 FIRST, LAST = map(int, os.environ.get("CHANGED_JOBS", "0:6").split(":"))
 
 
-def test_a_healthy_fit_ends_with_one_line():
-    outcome = observe(Sound, "on")
-    assert (
-        outcome.logged.splitlines()[-1] == f"lightning_ddp_patches: version {__version__} changed nothing in this fit"
-    )
+@pytest.mark.parametrize("enable", ["", "full_engine"])
+def test_a_healthy_fit_says_two_short_lines(enable):
+    outcome = observe(Sound, "on", enable=enable)
+    assert [line for line in outcome.logged.splitlines() if "lightning_ddp_patches" in line] == [
+        f"lightning_ddp_patches: version {__version__} is active",
+        f"lightning_ddp_patches: version {__version__} changed nothing in this fit",
+    ]
     assert outcome.run["changes"] == []
+
+
+@pytest.mark.parametrize(("logger", "lines"), [("", 0), ("lightning_ddp_patches", 4)])
+def test_only_our_own_loggers_level_gives_a_line_for_each_backward(logger, lines):
+    def run():
+        logged = io.StringIO()
+        logging.getLogger("lightning_ddp_patches").addHandler(logging.StreamHandler(logged))
+        logging.getLogger(logger).setLevel(logging.DEBUG)
+        Job().run()
+        return logged.getvalue().count("has ended")
+
+    assert launch(run)[0].value == lines
+
+
+def test_the_summary_has_advice_on_shared_noise_and_on_samples_that_count_twice():
+    class Advised(Sound):
+        def on_train_start(self):
+            torch.manual_seed(0)
+
+        def val_dataloader(self):
+            return DataLoader(SAMPLES[:3])
+
+    outcome = observe(Advised, "on")
+    noise, padding = sorted(unwrapped(outcome.logged).split("Advice: ")[1:], key=lambda line: "rank_seeds" not in line)
+    assert "LIGHTNING_DDP_PATCHES_ENABLE=rank_seeds" in noise
+    assert "LIGHTNING_DDP_PATCHES_ENABLE=exact_evaluation" in padding
+    assert max(map(len, outcome.logged.splitlines())) <= 140
 
 
 def test_a_monitored_value_is_named_with_its_range_and_count():
@@ -68,10 +97,6 @@ def test_another_ranks_change_reaches_rank_zero_also_before_an_exception(fails_i
     what = "on rank 1 in step 1 of epoch 0, some parameters got no gradient, and counted as zero"
     assert f"first change by rebuild_buckets: {what}" in outcome.logged
     assert outcome.logged.endswith(f"changed this fit:\n  rebuild_buckets: {what}{times}\n")
-
-
-def test_the_full_engine_is_named():
-    assert ", on the full engine, changed nothing" in observe(Sound, "on", enable="full_engine").logged
 
 
 def test_the_record_does_not_grow():

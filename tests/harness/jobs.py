@@ -10,7 +10,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from lightning_ddp_patches import _startup
 from lightning_ddp_patches.catalogue import PATCHES
@@ -49,6 +49,17 @@ def combined(loaders, mode):
 def checkpoints(**options):
     place = {"dirpath": "saved"} if LIGHTNING >= (1, 0, 4) else {"filepath": "saved/{epoch}"}
     return pl.callbacks.ModelCheckpoint(**place, **options)
+
+
+class Custom(Sampler):
+    def __init__(self, draw, length=16):
+        self.draw, self.length = draw, length
+
+    def __iter__(self):
+        return iter(self.draw())
+
+    def __len__(self):
+        return self.length
 
 
 class Job(pl.LightningModule):

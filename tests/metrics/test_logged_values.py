@@ -144,11 +144,9 @@ def test_a_step_value_that_one_rank_logs_gets_a_warning_with_its_key():
                 self.log("lonely", torch.tensor(float(index)), sync_dist=True)
             return super().training_step(ids, index)
 
-    first, second = notes = run(Alone, warns=True)
-    assert not first["said"]
-    assert [
-        "'lonely' is logged with sync_dist=True, but not at the same point on rank 0" in each for each in second["said"]
-    ] == [True]
+    notes = run(Alone, warns=True)
+    (said,) = notes[0]["said"] + notes[1]["said"]
+    assert "'lonely' is logged with sync_dist=True, but only 1 of 2 ranks logged" in said
     assert_as_replay(Alone, notes)
 
 

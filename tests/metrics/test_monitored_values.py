@@ -8,42 +8,11 @@ import numpy
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness.jobs import Job, Stream, checkpoints, rank, run
+from harness.jobs import Job, checkpoints, rank, run, variant
+from harness.monitored import Monitored, Noting
 from harness.releases import LIGHTNING
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
-
-
-class Noting(ReduceLROnPlateau):
-    def step(self, metrics):
-        self.seen = [*getattr(self, "seen", []), float(metrics)]
-        super().step(metrics)
-
-
-class Monitored(Job):
-    """Rank 0 has three samples and rank 1 has one, so the means are 4, 2.75, 4 and 5."""
-
-    values, reduce_fx, epochs, shards = ([4, 2, 5, 5], [4, 5, 1, 5]), staticmethod(torch.mean), 4, False
-
-    def val_dataloader(self):
-        return DataLoader(Stream([0.0] * (3 - 2 * rank())), batch_size=2)
-
-    def validation_step(self, batch, index):
-        value = self.values[rank()][self.current_epoch]
-        if value is not None:
-            self.log("value", torch.tensor(float(value)), reduce_fx=self.reduce_fx, prog_bar=True)
-        self.log("other", torch.tensor(float(rank())))
-
-    def configure_optimizers(self):
-        optimizer = super().configure_optimizers()
-        self.plateau = Noting(optimizer, factor=0.5, patience=0)
-        return [optimizer], [{"scheduler": self.plateau, "monitor": "value"}]
-
-    def run(self):
-        super().run()
-        self.notes["seen"] = self.plateau.seen
-        self.notes["rate"] = self.trainer.optimizers[0].param_groups[0]["lr"]
-        self.notes["other"] = float(self.trainer.callback_metrics.get("other", -1))
 
 
 @pytest.mark.parametrize(
@@ -84,18 +53,36 @@ def test_a_plateau_scheduler_that_follows_each_step():
     assert [each["seen"] for each in run(EachStep)] == [[10.5, 30.5]] * 2
 
 
-def test_a_scheduler_that_is_stepped_by_hand_but_not_one_of_an_inner_loop():
-    class ByHand(Job):
+class ByHand(Monitored):
+    def configure_optimizers(self):
+        optimizer = Job.configure_optimizers(self)
+        self.plateau = Noting(optimizer, factor=0.5, patience=0)
+        return optimizer
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="its epoch ends before the validation")
+def test_a_scheduler_that_is_stepped_by_hand_gets_the_agreed_value():
+    class WithLogged(ByHand):
+        def on_train_epoch_end(self):
+            self.plateau.step(self.trainer.callback_metrics["value"])
+
+    assert [(each["seen"], each["rate"]) for each in run(WithLogged)] == [([4, 2.75, 4, 5], 0.05 / 4)] * 2
+
+
+def test_with_any_other_value_all_ranks_take_rank_zeros_rate_but_an_inner_loop_keeps_its_own():
+    class WithOwn(ByHand):
         def on_train_start(self):
-            self.plateau = ReduceLROnPlateau(self.trainer.optimizers[0])
-            self.inner = ReduceLROnPlateau(torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1))
+            self.inner = ReduceLROnPlateau(torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1), patience=0)
 
-        def on_train_batch_end(self, *_):
-            self.plateau.step(1.0 + rank())
-            self.inner.step(metrics=1.0 + rank())
-            self.notes["best"] = (self.plateau.best, self.inner.best)
+        def on_train_epoch_end(self, outputs=None):
+            value = [[9.0, 10.0, 8.0, 7.0], [9.0, 8.0, 7.0, 6.0]][rank()][self.current_epoch]
+            self.plateau.step(value)
+            self.inner.step(metrics=value)
+            self.notes["inner"] = self.inner.optimizer.param_groups[0]["lr"]
 
-    assert [each["best"] for each in run(ByHand)] == [(1.5, 1), (1.5, 2)]
+    first, second = run(WithOwn)
+    assert (first["rate"], first["weights"]) == (second["rate"], second["weights"])
+    assert (first["rate"], first["inner"], second["inner"]) == (0.025, 0.1, 1)
 
 
 class OwnRule(pl.callbacks.EarlyStopping):
@@ -128,6 +115,36 @@ def test_early_stopping_a_checkpoint_and_a_subclass():
         assert each["own rule"] == [4, 2.75, 4]
         assert each["best"] == (2.75, 2.75)
         assert each["files"] == [each["name"]] == ["epoch=1-value=2.75-other=0.25.ckpt"]
+
+
+def test_what_a_subclass_writes_into_the_metrics_stays():
+    class Smoothed(pl.callbacks.EarlyStopping):
+        def on_validation_end(self, trainer, module):
+            module.notes["epochs"].append(trainer.current_epoch)
+            trainer.callback_metrics["smoothed"] = torch.tensor(-float(trainer.current_epoch))
+            self._run_early_stopping_check(trainer, *[module] * (LIGHTNING < (1, 3)))
+
+        on_validation_epoch_end = on_train_epoch_end = OwnRule.on_train_epoch_end
+
+    job = variant(Monitored, options=lambda self: {"callbacks": [Smoothed("smoothed", patience=1, mode="min")]})
+    assert [each["epochs"] for each in run(job)] == [[0, 1, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("placeholder", [0.0, math.nan, math.inf])
+def test_a_score_that_only_rank_zero_computes_is_left_to_it(placeholder):
+    class Scores(Monitored):
+        def validation_step(self, batch, index):
+            pass
+
+        def validation_epoch_end(self, outputs):
+            self.log("value", torch.tensor(placeholder if rank() else float(self.values[0][self.current_epoch])))
+
+    if LIGHTNING >= (1, 4):
+        Scores.on_validation_epoch_end = lambda self, hook=Scores.validation_epoch_end: hook(self, None)
+        del Scores.validation_epoch_end
+    if (1, 4) <= LIGHTNING < (1, 7):
+        pytest.skip("stock reduces every epoch value")
+    assert [each["seen"] for each in run(Scores)] == [[4, 2, 5, 5]] * 2
 
 
 @pytest.mark.parametrize("key", [enum.Enum("Key", {"VALUE": "value"}, type=str).VALUE, numpy.str_("value")], ids=repr)

@@ -5,7 +5,6 @@ import pytorch_lightning as pl
 import torch
 from harness.jobs import SAMPLES, Job, assert_as_replay, checkpoints, rank, run
 from harness.ranks import attempt
-from harness.releases import LIGHTNING
 from torch.utils.data import DataLoader
 
 
@@ -35,8 +34,8 @@ def stopping(hook, after_steps, ranks=(1,), **changes):
         def at(self, name):
             if name == hook and rank() in ranks and len(self.notes["steps"]) == after_steps:
                 self.trainer.should_stop = hook != "batch start"
-                return -1
-            return None
+                return True
+            return False
 
         def training_step(self, ids, index):
             loss = super().training_step(ids, index)
@@ -44,7 +43,7 @@ def stopping(hook, after_steps, ranks=(1,), **changes):
             return loss
 
         def on_train_batch_start(self, *_):
-            return self.at("batch start") if self.current_epoch == 0 else None
+            return -1 if self.current_epoch == 0 and self.at("batch start") else None
 
         def on_train_batch_end(self, *_):
             self.at("batch end")
@@ -56,26 +55,24 @@ def stopping(hook, after_steps, ranks=(1,), **changes):
 
 
 @pytest.mark.parametrize(
-    ("hook", "after_steps", "changes", "engine", "steps"),
+    ("hook", "after_steps", "changes", "steps"),
     [
-        ("step", 1, {}, "", 2),
-        ("step", 1, {}, "full_engine", 1),
-        ("step", 4, {}, "", 4),
-        ("batch end", 1, {}, "", 3),
-        ("batch end", 1, {}, "full_engine", 2),
-        ("batch end", 4, {}, "", 4),
-        ("validation", 2, {}, "", 4),
-        ("epoch end", 4, {}, "", 4),
-        ("step", 1, {"accumulate": 2}, "", 4 if LIGHTNING >= (1, 2) else 2),
-        ("batch start", 1, {}, "", 3 + 8),
-        ("batch start", 1, {}, "full_engine", 2 + 8),
-        ("batch start", 2, {}, "", 12),
-        ("batch start", 3, {}, "", 12),
+        ("step", 1, {}, 1),  # all ranks wait for the first notice
+        ("step", 5, {}, 6),
+        ("step", 4, {}, 4),
+        ("batch end", 5, {}, 6),
+        ("batch end", 4, {}, 4),
+        ("validation", 2, {}, 2),
+        ("epoch end", 4, {}, 4),
+        ("step", 5, {"accumulate": 2}, 6),
+        ("batch start", 1, {}, 2 + 8),
+        ("batch start", 2, {}, 3 + 8),
+        ("batch start", 3, {}, 12),
     ],
 )
-def test_one_rank_asks(hook, after_steps, changes, engine, steps):
+def test_one_rank_asks(hook, after_steps, changes, steps):
     job = stopping(hook, after_steps, **changes)
-    first, second = notes = run(job, enable=engine)
+    first, second = notes = run(job)
     assert [len(each["steps"]) for each in notes] == [steps] * 2
     assert first.get("validated") == second.get("validated")
     if steps % job.accumulate == 0:
@@ -100,8 +97,16 @@ def test_the_other_ranks_end_after_an_exception_on_one():
     assert "Error" in first.error
 
 
-def test_without_the_gradient_patches_the_request_waits_for_the_epochs_end():
-    job = stopping("batch end", 1, make_net=Job.make_net)
+def test_it_does_not_need_the_gradient_patches():
+    job = stopping("batch end", 5, make_net=Job.make_net)
     notes = run(job, skip="manual_backward,automatic_backward")
-    assert [len(each["steps"]) for each in notes] == [4, 4]
+    assert [len(each["steps"]) for each in notes] == [6, 6]
     assert_as_replay(job, notes)
+
+
+def test_the_users_code_sees_the_flag_that_it_has_set():
+    class Looks(stopping("step", 5)):
+        def on_train_batch_end(self, *_):
+            self.notes["flags"].append(self.trainer.should_stop)
+
+    assert run(Looks)[1]["flags"] == [False] * 4 + [True] * 2

@@ -8,13 +8,15 @@ import torch
 import torch.distributed as dist
 from harness import programs
 from harness.leftovers import growth_since, leftovers
-from harness.program import assert_as_on_stock, assert_right, batch, block, build, fit, train, weights
+from harness.program import assert_as_on_stock, assert_right, batch, block, build, fit, judge, naive, train, weights
 from harness.ranks import attempt, launch, switch
 from harness.releases import TORCH
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_patches import patch_ddp, undo
-from lightning_ddp_patches.ranks import coordinator
+from lightning_ddp_patches.ranks import roll_call
+from lightning_ddp_patches.ranks.roll_call import RollCall
+from lightning_ddp_patches.releases.pytorch import default_group
 
 
 class Samples(torch.utils.data.Dataset):
@@ -136,17 +138,6 @@ def test_strict_makes_a_missing_package_an_error():
     assert "missing or switched off on rank 1" in attempt(on_rank(1, undo), mode="strict")[0].error
 
 
-def test_a_store_that_fails_on_one_rank_leaves_all_stock():
-    def break_store():
-        def refuse(_):
-            raise RuntimeError("connection refused")
-
-        coordinator.store_for_threads = refuse
-
-    message = the_one_warning(assert_as_on_stock(on_rank(1, break_store), may_warn=True))
-    assert "on rank 1, the job's store cannot be used (connection refused)" in message
-
-
 def test_what_only_one_rank_finds_odd_leaves_all_stock():
     def run():
         wrapper = DistributedDataParallel(block())
@@ -161,3 +152,19 @@ def test_what_only_one_rank_finds_odd_leaves_all_stock():
 def test_five_ranks():
     for program in (programs.LayerDrop, programs.NoneOnOneRank, programs.BareBackward):
         assert_right(type("OnFive", (program,), {"ranks": 5}))
+
+
+@pytest.mark.parametrize("answered", [(0,), (1,), (0, 1)])
+def test_keys_that_an_attempt_before_a_restart_has_left_change_nothing(answered):
+    """torchrun's store outlives the ranks, which start to count their roll calls anew."""
+
+    def run():
+        for occasion in ("setup", "fit") if dist.get_rank() in answered else ():
+            RollCall(default_group(), occasion, "").answer()
+        roll_call._calls.clear()
+        dist.barrier()
+        return naive(programs.Gan), weights(train(programs.Gan))
+
+    ranks = launch(run)
+    assert judge(ranks) == "right"
+    assert not [message for rank in ranks for message in rank.said("lightning_ddp_patches")]

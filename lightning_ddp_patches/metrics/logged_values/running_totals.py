@@ -62,7 +62,13 @@ class RunningTotals(FitListener):
     def _record(self, wrapped: Any, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         meta = entry.meta
         self._of_past_epoch.discard(id(entry))
-        if self._fit.is_standing_by and entry.is_tensor and meta.on_epoch and not entry.has_reset:
+        # A total that stays this rank's own would be 0 / 0 without any batch.
+        if (
+            self._fit.is_standing_by
+            and entry.is_tensor
+            and meta.on_epoch
+            and (self._is_total(entry) or not entry.has_reset)
+        ):
             totals = {name: getattr(entry, name).clone() for name in entry._defaults}
         else:
             totals = {}
