@@ -113,7 +113,7 @@ class Fit(Run):
         self.calling_hook: str | None = None  # for which Lightning is calling the callbacks
         self.has_shared_step = False  # in this batch: a synchronising backward, or a step on bare gradients
         self.has_kept_local = False  # the last backward was under `no_sync`
-        self.is_standing_by = False  # this rank has run out of data, and counts as zero
+        self.has_run_out = False  # of this epoch's training data, while other ranks have more
         # See `lockstep.py`.
         self.in_lockstep = self.evaluates_in_lockstep = True
         self.is_joining = False
@@ -190,6 +190,11 @@ class Fit(Run):
             return False
         # The user may have destroyed the group.
         return bool(self.ranks.size > 1 and dist.is_initialized() and self.ranks.size == dist.get_world_size())
+
+    @property
+    def is_standing_by(self) -> bool:
+        """Return True in a training batch that this rank only repeats, and that counts as zero."""
+        return self.has_run_out and not self.is_evaluating
 
     @property
     def can_meet(self) -> bool:

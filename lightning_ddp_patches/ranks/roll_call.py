@@ -49,7 +49,7 @@ class RollCall:
             self._store.add(_EXCUSED, 1)
         if not self._store.add(own_key, 0):
             self._store.add(_PRESENT, 1)
-            self._store.add(own_key, 1)
+            self._store.add(own_key, -1 if is_excused else 1)
 
     def attendance(self, device: torch.device, follows_barrier: bool) -> Attendance:
         """Return whether all ranks take part. One that has not answered before a barrier never will."""
@@ -79,7 +79,7 @@ class RollCall:
             delete_key(self._store, _EXCUSED)
 
     def _absent(self) -> list[int]:
-        return [rank for rank in range(self._group.size()) if not self._store.add(f"rank{rank}", 0)]
+        return [rank for rank in range(self._group.size()) if self._store.add(f"rank{rank}", 0) <= 0]
 
     def _wait_for_all(self, device: torch.device) -> None:
         timeout, has_named_wait = enforced_timeout(self._group, device), False

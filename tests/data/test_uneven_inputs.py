@@ -6,8 +6,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from harness import device_cases
 from harness.jobs import (
-    Job,
     Stream,
     apart,
     assert_as_replay,
@@ -31,21 +31,11 @@ class Claiming(Stream):
 KINDS = {"sized": list, "stream": Stream, "stream with a wrong length": Claiming}
 
 
-class Uneven(Job):
-    epochs, shards, lengths, kind = 2, False, (5, 3), "stream"
+class Uneven(device_cases.Uneven):
+    kind = "stream"
 
-    def own_samples(self):
-        start = 2 * sum(self.lengths[: rank()])
-        return range(start, start + 2 * self.lengths[rank()])
-
-    def train_dataloader(self):
-        return DataLoader(KINDS[self.kind](self.own_samples()), batch_size=2)
-
-    def note(self, ids):
-        step = (self.current_epoch, ids.tolist())
-        is_repeat = step in self.notes["steps"] or step[1][0] not in self.own_samples()
-        self.notes["repeats" if is_repeat else "steps"].append(step)
-        return ids
+    def make_shard(self, samples):
+        return KINDS[self.kind](samples)
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.net.parameters(), 0.05)

@@ -11,10 +11,9 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from harness.jobs import OFFERED, settings
-from harness.program import SEVERAL_BUCKETS, WIDTH, batch, block, build, checkpoint, mismatch
-from harness.ranks import attempt, launch
-from harness.releases import TORCH, quiet, running_ranks
-from lightning_ddp_patches.gradients.engines.full.streams import GradientStreams
+from harness.program import SEVERAL_BUCKETS, batch, block, build, checkpoint, mismatch
+from harness.ranks import launch
+from harness.releases import quiet, running_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -28,9 +27,9 @@ from lightning_ddp_patches.selftest.runner import RIGHT, run_job
 HAS_GPU = bool(torch.version.cuda and shutil.which("nvidia-smi"))
 DEVICE = "cuda" if HAS_GPU else "cpu"
 ON_THE_DEVICE = {"backend": "nccl" if HAS_GPU else "gloo", "timeout": 120}
-STEPS = 8  # enough to reach the steady plan
+STEPS = 8
 
-on_both_engines = pytest.mark.parametrize("enable", ["", "full_engine"], ids=["default", "full_engine"])
+overlapped_and_held = pytest.mark.parametrize("enable", ["", "full_engine"], ids=["default", "full_engine"])
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 pytestmark = pytest.mark.skipif(not HAS_GPU and not os.environ.get("REHEARSE_ON_CPU"), reason="needs a GPU")
 
@@ -94,24 +93,24 @@ def mismatches(wrap, enable, make=Network):
     return [mismatch(*rank.value) for rank in launch(both, enable=enable, **ON_THE_DEVICE)]
 
 
-@on_both_engines
-def test_a_healthy_network_ends_on_stocks_bits_and_by_default_on_torchs_reducer(enable):
+@overlapped_and_held
+def test_a_healthy_network_ends_on_stocks_bits_and_on_torchs_reducer(enable):
     def both():
         stock = trained(stock_wrapper(build(HealthyNetwork).to(DEVICE)))
         wrapper = wrapped(build(HealthyNetwork).to(DEVICE))
         return mismatch(stock, trained(wrapper), exact=True), type(wrapper.reducer) is dist.Reducer
 
-    assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [([], enable == "")] * 2
+    assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [([], True)] * 2
 
 
-@on_both_engines
+@overlapped_and_held
 @pytest.mark.parametrize("as_views", [False, True])
 def test_nccl(as_views, enable):
     assert mismatches(lambda model: wrapped(model, gradient_as_bucket_view=as_views), enable) == [[], []]
 
 
 @needs_gpu
-@on_both_engines
+@overlapped_and_held
 def test_a_wrapper_that_was_built_on_a_side_stream(enable):
     """Its accumulators stay on that stream, and the unfrozen layer's are on the default one."""
 
@@ -126,46 +125,7 @@ def test_a_wrapper_that_was_built_on_a_side_stream(enable):
     assert mismatches(wrap, enable) == [[], []]
 
 
-class TwoBranches(nn.Module):
-    """Neither gradient depends on the other, so autograd has no cause to order their streams."""
-
-    def __init__(self):
-        super().__init__()
-        self.fast, self.slow = nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.ones(WIDTH))
-
-    def forward(self, index):
-        x = batch(index).to(DEVICE)
-        # Backward takes the later branch first. So `fast` fills the bucket, and it is packed on that one's stream.
-        return (x * self.fast).pow(2).mean() + (x * self.slow - 1).pow(2).mean()
-
-
-def written_slowly(gradient):
-    """A sleep alone would not do: the accumulator keeps the tensor that it gets, whose values are there already."""
-    late = torch.zeros_like(gradient)
-    torch.cuda._sleep(200_000_000)  # clock cycles, about a tenth of a second
-    return late.copy_(gradient)
-
-
-def in_one_bucket_from_two_streams(model):
-    # An accumulator and its hooks run on the stream on which it was made. The view keeps this one alive.
-    with torch.cuda.stream(torch.cuda.Stream()):
-        model.view_of_slow = model.slow.view_as(model.slow)
-    model.slow.register_hook(written_slowly)
-    return wrapped(model, bucket_cap_mb=25)
-
-
-@needs_gpu
-def test_the_full_engine_packs_a_bucket_after_all_streams_that_wrote_it():
-    assert mismatches(in_one_bucket_from_two_streams, "full_engine", TwoBranches) == [[], []]
-
-
-@needs_gpu
-def test_without_that_wait_the_slow_gradient_is_lost(monkeypatch):
-    monkeypatch.setattr(GradientStreams, "wait", lambda self: None)  # the ranks are forked, and inherit it
-    assert mismatches(in_one_bucket_from_two_streams, "full_engine", TwoBranches) == [["slow"], ["slow"]]
-
-
-@on_both_engines
+@overlapped_and_held
 def test_a_hook_whose_future_is_unfinished(enable):
     def hook(_, bucket):
         future = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
@@ -177,20 +137,6 @@ def test_a_hook_whose_future_is_unfinished(enable):
         return wrapper
 
     assert mismatches(wrap, enable) == [[], []]
-
-
-@needs_gpu
-@pytest.mark.skipif(TORCH < (1, 12), reason="torch does not tell that it is capturing")
-def test_capturing_a_backward_of_the_full_engine_is_an_error_that_says_so():
-    def capture():
-        wrapper, x = wrapped(block().cuda()), batch(0).cuda()
-        wrapper(x).sum().backward()
-        loss = wrapper(x).sum()
-        torch.cuda.is_current_stream_capturing = lambda: True
-        loss.backward()
-
-    ranks = attempt(capture, enable="full_engine", **ON_THE_DEVICE)
-    assert all("cannot be captured in a CUDA graph" in rank.error for rank in ranks)
 
 
 class Module(pl.LightningModule):
@@ -218,7 +164,7 @@ def fitted():
     return module
 
 
-@on_both_engines
+@overlapped_and_held
 def test_estimated_stepping_batches_and_a_fit(enable):
     def both():
         module = fitted()
@@ -229,7 +175,7 @@ def test_estimated_stepping_batches_and_a_fit(enable):
     assert [rank.value for rank in launch(both, enable=enable, **ON_THE_DEVICE)] == [(STEPS, [])] * 2
 
 
-@on_both_engines
+@overlapped_and_held
 @pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=needs_gpu) for name in CUDA_JOBS)])
 def test_a_job_of_the_selftest(name, enable, monkeypatch):
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")

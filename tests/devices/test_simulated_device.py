@@ -7,15 +7,18 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness import device_cases, programs
-from harness.jobs import failure
-from harness.program import build, fit, mismatch, module_for, naive, train, weights
+from harness.jobs import assert_as_replay, run
+from harness.program import build, fit, mismatch, module_for, naive
 from harness.ranks import SIMULATED, launch
 from harness.releases import TORCH
 from harness.stock_faults import REPAIRED, after_steady_steps
 
+from lightning_ddp_patches.gradients import reducer
+
 if TORCH < (2, 13):
     pytest.skip("torch cannot simulate a device", allow_module_level=True)
 
+from harness.simulated.side_stream import fill_zeros_late
 from harness.simulated.timeline import log
 
 FAULTY_PROGRAMS = [name for name in REPAIRED if name != "SparseEmbedding"]  # NCCL reduces no sparse gradient
@@ -46,55 +49,38 @@ def test_gradients_as_a_surprise_after_steady_steps():
 
 
 @pytest.mark.slow
-def test_the_full_engine_from_the_first_step():
-    chosen = {name: getattr(programs, name) for name in ("Healthy", "NoneOnOneRank", "UnfreezingOnOneRank")}
+def test_with_every_backward_held():
+    chosen = {name: getattr(programs, name) for name in ("Healthy", "NoneOnOneRank", "LateSharingOnOneRank")}
     chosen["late"] = programs.starts_to_reenter(ranks=(1,))
     device_cases.assert_programs_right(chosen, partial(on_the_device, enable="full_engine"))
-
-
-def test_a_layer_that_one_rank_unfreezes_first_trains_from_the_next_step_on_all():
-    """No host waits here, so the other rank has stepped before it can hear of that."""
-    reference = launch(lambda: naive(programs.unfreezing_at(3)), mode="off")[0].value
-    ranks = on_the_device(lambda: on_the_host(train(programs.UnfreezingOnOneRank)), 2)
-    assert [mismatch(reference, rank.value) for rank in ranks] == [[], []]
-    assert [len(rank.said("ENABLE=full_engine")) for rank in ranks] == [1, 0]
-
-
-def test_a_function_that_starts_to_reenter_on_every_rank():
-    device_cases.assert_programs_right({"late": programs.starts_to_reenter(ranks=(0, 1))}, on_the_device)
-
-
-def test_one_that_does_on_one_rank_stops_every_rank_before_it_has_wrong_weights():
-    def run():
-        module = module_for(build(programs.starts_to_reenter(ranks=(1,))))
-        type(module).on_train_batch_end = lambda self, *_: stepped.append(on_the_host(self))
-        with pytest.raises(RuntimeError) as error:
-            fit(None, module)
-        return len(stepped), str(error.value)
-
-    stepped = []
-    first, second = (rank.value for rank in launch(run, backend=SIMULATED, group_timeout=30))
-    assert (first[0], second[0]) == (programs.FIRST_REENTRY, programs.FIRST_REENTRY)
-    assert "LIGHTNING_DDP_PATCHES_ENABLE=full_engine" in second[1]
-
-
-def on_the_host(model):
-    return {name: each.cpu() for name, each in weights(model).items()}
 
 
 def test_uneven_shards():
     device_cases.assert_uneven_shards_right(on_the_device)
 
 
-def test_uneven_shards_with_a_collective_in_the_step_get_their_error():
+def test_uneven_shards_with_a_collective_in_the_step():
     class Gathers(device_cases.Uneven):
         def training_step(self, ids, index):
             total = ids.float().sum()
             torch.distributed.all_reduce(total)
-            self.notes["totals"].append(total.item())  # where the host is stuck, on such a group
+            self.notes["totals"].append(total.item())  # where the host would be stuck, on such a group
             return super().training_step(ids, index)
 
-    assert "training_step has a collective of its own" in failure(Gathers, backend=SIMULATED)
+    assert_as_replay(Gathers, run(Gathers, warns=True, backend=SIMULATED))
+
+
+@pytest.mark.parametrize("synchronises", [True, False])
+def test_a_mark_reads_zeros_only_because_the_stream_is_synchronised_first(synchronises):
+    def train_on_a_side_stream():
+        fill_zeros_late()
+        if not synchronises:
+            reducer.synchronize_stream = lambda device: None
+        return device_cases.trained_weights(programs.NoneOnOneRank)
+
+    reference = launch(lambda: naive(programs.NoneOnOneRank), mode="off")[0].value
+    for rank in on_the_device(train_on_a_side_stream, 2):
+        assert (mismatch(reference, rank.value) == []) == synchronises
 
 
 def test_logged_values():

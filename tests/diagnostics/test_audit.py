@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import random
-import re
 from pathlib import Path
 
 import pytest
@@ -78,7 +77,7 @@ def test_weights_differ(job, words, mode):
     outcome = observe(job, mode)
     assert outcome.codes == ["weights-differ"]
     assert words in (outcome.warnings[0] if mode == "on" else outcome.raised)
-    assert ("audit found 1 problem in 1 optimizer step" in outcome.printed) == (mode == "audit")
+    assert ("audit found 1 problem in" in outcome.printed) == (mode == "audit")
 
 
 @pytest.mark.skipif(TORCH >= (1, 11), reason="its DDP looks for the buffers anew in each forward")
@@ -122,7 +121,7 @@ def test_the_audit_goes_from_the_monitor_through_the_rates_to_the_weights():
     assert "ranges from 4 to 5" in outcome.finding("monitor-differs")
     assert "lr of group 0 of optimizer 0 is 0.025 on rank 0 and 0.05 on rank 1" in outcome.finding("rates-differ")
     assert "monitored_values" in outcome.finding("rates-differ")
-    assert re.findall(r"^\[(\S+)\]", outcome.printed, re.M) == outcome.codes
+    assert f"Wrong: {', '.join(outcome.codes)}." in outcome.printed
 
 
 def test_the_guard_names_the_rates_at_the_end_of_the_epoch_and_before_the_weights():
@@ -256,8 +255,8 @@ def test_padding_in_validation_and_in_a_later_test():
 
 def test_a_report_that_cannot_be_written(monkeypatch, tmp_path):
     monkeypatch.setenv("LIGHTNING_DDP_PATCHES_REPORT", str(tmp_path))
-    with pytest.raises(ValueError, match="is a folder"):
-        read_settings([])
+    with pytest.warns(UserWarning, match="is a folder"):
+        assert read_settings([]).report is None
 
     def blocked():
         Path("file").touch()

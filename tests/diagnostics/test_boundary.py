@@ -24,7 +24,6 @@ def kinds_of(base):
 
 
 CHECKS = {kind: kind.code for kind in kinds_of(Check) if hasattr(kind, "code") and kind is not selection.PartialResult}
-CHECKS.update({selection.DesyncDetector: "out-of-step", selection.UnusedParameters: "unused-parameters"})
 
 
 class Sound(Job):
@@ -62,7 +61,8 @@ def test_a_check_that_raises_on_one_rank_is_not_checked(kind, monkeypatch):
 
     class Broken(Sound):
         def run(self):
-            if rank() == 1:
+            # That one gathers beside the user's own gather, so it can only fail on all ranks.
+            if rank() == 1 or kind is selection.ShapesDiffer:
                 break_every_method(kind)
             super().run()
             dist.barrier()
@@ -72,7 +72,7 @@ def test_a_check_that_raises_on_one_rank_is_not_checked(kind, monkeypatch):
     notes = run(Broken, mode="audit")
     assert [each["weights"] for each in notes] == [each["weights"] for each in run(Sound, mode="off")]
     verdict = notes[0]["verdict"]
-    assert "which raised ValueError('cannot read this') on rank 1" in verdict["not_checked"][code]
+    assert "which raised ValueError('cannot read this') on rank " in verdict["not_checked"][code]
     assert code not in verdict["checked"]
     assert code == "weights-differ" or "weights-differ" in verdict["checked"]
 

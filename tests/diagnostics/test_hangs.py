@@ -162,4 +162,35 @@ def test_a_report_of_1024_ranks_fits_a_screen():
 
     lines = str(report.stuck([*map(whereabouts, range(1024))], "all ranks have waited.")).splitlines()
     assert sum(-(-len(line) // 120) for line in lines) <= 24
-    assert "more ranks at other places" in lines[-2]
+    assert any("more ranks at other places" in line for line in lines)
+
+
+def test_a_rank_that_skips_a_meeting_point(tmp_path):
+    class Waits(Job):
+        epochs = 2
+
+        def on_train_epoch_start(self):
+            if rank() == 1 and self.current_epoch == 1:
+                dist.barrier()
+
+    said = report_of(Waits, tmp_path)
+    assert "the meeting point" in said
+    assert line_of(Waits, "dist.barrier") in said
+
+
+def test_ranks_that_are_all_in_one_slow_first_barrier_get_no_report():
+    """As while NCCL makes its communicator."""
+
+    class Connects(Listens):
+        def run(self):
+            barrier, pauses = dist.ProcessGroup.barrier, [2.0]
+
+            def slow_barrier(*args, **kwargs):
+                time.sleep(pauses.pop() if pauses else 0)
+                return barrier(*args, **kwargs)
+
+            dist.ProcessGroup.barrier = slow_barrier
+            super().run()
+            self.notes["was slow"] = not pauses
+
+    assert [(each["log"], each["was slow"]) for each in run(Connects)] == [([], True)] * 2

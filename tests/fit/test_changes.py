@@ -72,10 +72,11 @@ def test_a_monitored_value_is_named_with_its_range_and_count():
             return super().training_step(ids, index)
 
     outcome = observe(Stepwise, "on")
-    what = "value ranged from 2 to 5 over the ranks; Noting followed 3.5"
+    what = "value ranged from 2 to 5 over the ranks in epoch 1. On stock each rank decides on its own value"
+    what += ". Noting followed 3.5"
     assert outcome.run["changes"] == [{"patch": "monitored_values", "what": f"{what} (the first of 2 times)"}]
-    assert outcome.logged.count(f"first change by monitored_values: {what}") == 1
-    assert outcome.logged.endswith(f"changed this fit:\n  monitored_values: {what} (the first of 2 times)\n")
+    assert unwrapped(outcome.logged).count(f"first change by monitored_values: {what}") == 1
+    assert unwrapped(outcome.logged).endswith(f"changed this fit: monitored_values: {what} (the first of 2 times).")
 
 
 class UnusedOnRankOne(Job):
@@ -94,9 +95,12 @@ class UnusedOnRankOne(Job):
 @pytest.mark.parametrize(("fails_in", "times"), [(None, " (the first of 2 times)"), (5, "")])
 def test_another_ranks_change_reaches_rank_zero_also_before_an_exception(fails_in, times):
     outcome = observe(type("Variant", (UnusedOnRankOne,), {"fails_in": fails_in}), "on")
-    what = "on rank 1 in step 1 of epoch 0, some parameters got no gradient, and counted as zero"
-    assert f"first change by rebuild_buckets: {what}" in outcome.logged
-    assert outcome.logged.endswith(f"changed this fit:\n  rebuild_buckets: {what}{times}\n")
+    what = (
+        "net.2.weight and 1 more got no gradient on rank 1 in batch 1 of epoch 0. Stock would have crashed. "
+        "A rank that lacks a gradient counts as zero"
+    )
+    assert f"first change by rebuild_buckets: {what}" in unwrapped(outcome.logged)
+    assert unwrapped(outcome.logged).endswith(f"changed this fit: rebuild_buckets: {what}{times}.")
 
 
 def test_the_record_does_not_grow():
@@ -168,13 +172,13 @@ def test_the_audit_foresees_keys_that_stock_mixes_up():
     outcome = observe(ByClass)
     (change,) = outcome.run["would_change"]
     assert change["patch"] == "logged_values"
-    assert "stock pairs them by position: class0, class1" in change["what"]
+    assert "which stock mixes up: class0, class1" in change["what"]
     assert "found nothing" not in outcome.printed
-    assert f"on would change this job:\n  logged_values: {change['what']}" in outcome.printed
+    assert f"on would change this job. logged_values: {change['what']}" in outcome.printed
     assert [each["patch"] for each in observe(ByClass, "on").run["changes"]][:1] == ["logged_values"]
 
 
-def test_the_audit_foresees_a_sampler_that_stock_scrambles_or_refuses():
+def test_the_audit_names_a_sampler_that_stock_refuses_and_does_not_check_one_that_it_scrambles():
     class Ordered(Job):
         def run(self):
             try:
@@ -185,13 +189,15 @@ def test_the_audit_foresees_a_sampler_that_stock_scrambles_or_refuses():
         def train_dataloader(self):
             return DataLoader(SAMPLES, 2, sampler=Custom(lambda: SAMPLES[::-1]))
 
-    assert observe(Ordered).run["would_change"] == [
-        {"patch": "samplers", "what": "Custom would keep its order and its batches"}
-    ]
+    verdict = observe(Ordered).run
+    if LIGHTNING < (1, 7):
+        assert [each["patch"] for each in verdict["would_change"]] == ["samplers"]
+    else:
+        assert "samplers" in verdict["not_checked"]["would-change"]
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 6), reason="it does not build a batch sampler again in training")
-def test_the_audit_foresees_a_loader_that_stock_cannot_build_again():
+def test_the_audit_does_not_pass_a_loader_that_stock_cannot_build_again():
     class ByLength(BatchSampler):
         def __init__(self, sampler, batch_size, drop_last=False):
             super().__init__(sampler, batch_size, drop_last)
@@ -204,10 +210,10 @@ def test_the_audit_foresees_a_loader_that_stock_cannot_build_again():
 
     outcome = observe(Grouped)
     assert "data_source" in outcome.raised
-    assert [each["patch"] for each in outcome.run["would_change"]] == ["samplers"]
-    assert "samplers" not in outcome.run["not_checked"]["would-change"]
+    assert "It is not known whether LIGHTNING_DDP_PATCHES=on would change or repair this job" in outcome.printed
+    assert "samplers" in outcome.run["not_checked"]["would-change"]
     (change,) = observe(Grouped, "on").run["changes"]
-    assert change["what"].startswith("in training, ByLength was dealt in whole batches")
+    assert change["what"].startswith("in training, ByLength would have been dropped, refused or repeated")
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 1), reason="it always looks for unused parameters")
@@ -254,4 +260,4 @@ def test_the_verdict_leads_with_what_is_wrong():
     severities = [(each["code"], each["severity"]) for each in outcome.report["findings"]]
     assert severities == [("same-batches", "wrong"), ("padded-evaluation", "advice")]
     assert "audit found 1 problem" in outcome.printed
-    assert outcome.printed.index("[same-batches]") < outcome.printed.index("Advice: [padded-evaluation]")
+    assert outcome.printed.index("Wrong: same-batches") < outcome.printed.index("Advice: padded-evaluation")

@@ -34,7 +34,7 @@ def assert_programs_right(programs, how):
 
 def _verdicts(programs, count, how):
     references = launch(lambda: _in_turn(naive, programs), count, mode="off")
-    ranks = how(lambda: _in_turn(_trained_weights, programs), count)
+    ranks = how(lambda: _in_turn(trained_weights, programs), count)
     assert not [message for each in ranks for message in each.said("diverged")]
     verdicts = {}
     for name, program in programs.items():
@@ -53,7 +53,7 @@ def _in_turn(function, cases):
     return results
 
 
-def _trained_weights(program):
+def trained_weights(program):
     if device().type == "cpu":
         return weights(train(program))
     # Programs make their parameters on the CPU, and some do so in the middle of a fit.
@@ -70,9 +70,18 @@ def _move_to_device(module, name, parameter):
 class Uneven(Job):
     epochs, shards, lengths, make_shard = 2, False, (5, 3), Stream
 
-    def train_dataloader(self):
+    def own_samples(self):
         start = 2 * sum(self.lengths[: rank()])
-        return DataLoader(self.make_shard(range(start, start + 2 * self.lengths[rank()])), batch_size=2)
+        return range(start, start + 2 * self.lengths[rank()])
+
+    def train_dataloader(self):
+        return DataLoader(self.make_shard(self.own_samples()), batch_size=2)
+
+    def note(self, ids):
+        step = (self.current_epoch, ids.tolist())
+        is_repeat = step in self.notes["steps"] or step[1][0] not in self.own_samples()
+        self.notes["repeats" if is_repeat else "steps"].append(step)
+        return ids
 
 
 class UnevenAndAccumulating(Uneven):

@@ -60,7 +60,7 @@ def observe(job_class, mode="audit", count=2, skip="", enable=""):
                 raised = str(error)
         report = None if rank() else json.loads(Path("new folder/report.json").read_text())
         notes = {**job.notes, "weights": job.weights()}
-        return printed.getvalue(), report, unwrapped(raised), logged.getvalue(), notes
+        return unwrapped(printed.getvalue()), report, unwrapped(raised), logged.getvalue(), notes
 
     first, *others = launch(watch, count)
     for each in others:

@@ -5,7 +5,9 @@ import time
 import pytest
 import pytorch_lightning as pl
 import torch
+from harness.device_cases import assert_logged_values_right
 from harness.jobs import Job, Stream, assert_as_replay, rank, run, total_metric
+from harness.ranks import launch
 from harness.releases import LIGHTNING
 from torch.utils.data import DataLoader
 
@@ -231,3 +233,8 @@ def test_a_rank_without_data_in_an_epoch_adds_nothing_from_the_last():
             self.notes["mean"] = float(self.trainer.callback_metrics["mean"])
 
     assert [each["mean"] for each in run(Idles, warns=True)] == [3, 3]
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="it keeps no totals")
+def test_a_rank_that_has_run_out_of_training_data_still_counts_in_the_validation():
+    assert_logged_values_right(launch)

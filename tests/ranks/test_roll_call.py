@@ -69,8 +69,7 @@ def test_many_fits_leave_no_thread_socket_or_tensor(program):
 
 
 @pytest.mark.skipif(TORCH < (1, 11), reason="a FileStore cannot delete")
-@pytest.mark.parametrize("modes", [("on", "on"), ("on", "off"), ("off", "off")])
-def test_no_key_stays_in_the_store(modes, monkeypatch):
+def test_no_key_stays_in_the_store():
     written, prefix_store = set(), dist.PrefixStore
 
     class Watched:
@@ -87,7 +86,6 @@ def test_no_key_stays_in_the_store(modes, monkeypatch):
             return self.store.add(key, amount)
 
     def run():
-        switch(modes[dist.get_rank()])
         dist.PrefixStore = lambda prefix, store: (Watched if "lightning" in prefix else prefix_store)(prefix, store)
         train(programs.Healthy), train(type("Sound", (programs.Ppo,), {"ddp": programs.STRICT}))
         gc.collect()

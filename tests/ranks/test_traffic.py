@@ -19,7 +19,7 @@ class Counted(Job):
         self.sent, self.store_calls = [], []
         self.count(Ranks, "start_all_reduce", self.sent, lambda tensor, _: tensor.numpy().nbytes)
         self.count(Ranks, "gather", self.sent, lambda value: len(repr(value)))
-        self.count(Folder, "add", self.store_calls, lambda *_: 0)
+        self.count(Folder, "__getattr__", self.store_calls, lambda *_: 0)
         super().run()
         self.notes["bytes"] = sum(self.sent)
 

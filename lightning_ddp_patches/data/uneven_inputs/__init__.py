@@ -95,7 +95,7 @@ class UnevenInputs(Patch):
     @override
     def on_batches_done(self) -> None:
         if not self.fit.is_evaluating:
-            self.fit.is_standing_by = False
+            self.fit.has_run_out = False
 
     @override
     def on_epoch_done(self) -> None:

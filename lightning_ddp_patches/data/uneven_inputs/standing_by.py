@@ -22,7 +22,7 @@ class StandingBy(contextlib.ExitStack):  # type: ignore[type-arg, unused-ignore]
         self._is_watching = self._skips = False
         self._has_collectives: bool | None = None  # in a step, of which we have yet to see one
         self._last_outputs: list[Any] = []
-        self.callback(setattr, fit, "is_standing_by", False)
+        self.callback(setattr, fit, "has_run_out", False)
 
     def before_batch(self, is_repeated: bool) -> None:
         """Call it from when this rank is known to run out."""
@@ -33,8 +33,8 @@ class StandingBy(contextlib.ExitStack):  # type: ignore[type-arg, unused-ignore]
             wraps.wrap(fit.module, "training_step", never_compiled(self._training_step))
             for target in {fit.internals.hooks, fit.internals.loop.module_hooks}:
                 fit.wrap_target(target, self._hook, wraps)
-        if is_repeated and not fit.is_standing_by:
-            fit.is_standing_by, self._skips = True, self._can_skip()
+        if is_repeated and not fit.has_run_out:
+            fit.has_run_out, self._skips = True, self._can_skip()
             if not self._skips:
                 self.enter_context(autograd.listening(self._on_backward))
 
@@ -62,7 +62,7 @@ class StandingBy(contextlib.ExitStack):  # type: ignore[type-arg, unused-ignore]
         return result
 
     def _on_backward(self, backward: autograd.Backward) -> None:
-        if self._fit.is_standing_by and not self._fit.is_evaluating:
+        if self._fit.is_standing_by:
             backward.multiply_by_zero()
 
     def _hook(self, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
