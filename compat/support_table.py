@@ -16,11 +16,13 @@ GRADIENTS = [
     "skipped_batch",
     "model_to_device",
     "spawn_memory",
+    "static_graph",
+    "buffers",
+    "fabric",
     "patch_ddp",
     "default Trainer",
 ]
 JOBS = [
-    "static_graph",
     "samplers",
     "set_epoch",
     "uneven_inputs",
@@ -28,11 +30,11 @@ JOBS = [
     "monitored_values",
     "stop_together",
     "progress_bar",
+    "cpu_tensors",
     "rank_seeds",
     "keep_order",
     "exact_evaluation",
 ]
-ON_EDGES = ["skipped_batch", "default Trainer", *JOBS]
 
 
 def table(folder, versions, repairs):
@@ -42,8 +44,7 @@ def table(folder, versions, repairs):
         if not path.exists():
             sys.exit(f"There is no result for stack {stack}. Run `python3 dev.py matrix` first.")
         seen = json.loads(path.read_text())
-        absent = {name: "-" if stack in EDGES and name not in ON_EDGES else "FAILED" for name in repairs}
-        rows.append([seen.get(name) or absent[name] for name in (*versions, *repairs)])
+        rows.append([seen.get(name, "FAILED") for name in (*versions, *repairs)])
     rows.sort(key=lambda row: [int(part) for part in re.findall(r"\d+", row[0])])
     head = [*versions, *(name if " " in name else f"`{name}`" for name in repairs)]
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])

@@ -7,14 +7,14 @@ import pytest
 import torch
 from harness.life_cycle import free_port
 from harness.program import mismatch
-from harness.ranks import launch, run_python
+from harness.ranks import launch, run_python, unwrapped
 from harness.releases import LIGHTNING, running_ranks
 from scripts import default_trainer
 
 # Before 1.5 `ddp` needs a GPU. "running" is torchrun's way: the ranks are there before the script starts.
 LAUNCHERS = ["running", "ddp_spawn", *["ddp"] * (LIGHTNING >= (1, 5)), *["ddp_fork"] * (LIGHTNING >= (1, 7))]
 # Spawned ranks' shared memory is the one thing that this job needs repaired.
-EXPECTED_LINES = r"lightning_ddp_patches: (active|first change by spawn_memory|version \S+ changed (this fit|nothing))"
+EXPECTED_LINES = r"lightning_ddp_patches: (first change by spawn_memory|version \S+ (is active|changed))"
 
 
 def run(launcher, mode, folder, skip=""):
@@ -35,8 +35,8 @@ def run(launcher, mode, folder, skip=""):
             LIGHTNING_DDP_PATCHES_SKIP=skip,
         )
         assert done.returncode == 0, done.stderr[-4000:]
-        assert "lightning_ddp_patches: active" in done.stdout + done.stderr
-        said = re.sub(EXPECTED_LINES, "", done.stderr)
+        assert re.search(r"lightning_ddp_patches: version \S+ is active", done.stdout + done.stderr)
+        said = re.sub(EXPECTED_LINES, "", unwrapped(done.stderr))
     assert "the ranks share their parameter memory" in said if skip else "lightning_ddp_patches: " not in said
     assert list(folder.glob("**/checkpoints/*.ckpt"))
     return {path.stem: torch.load(path) for path in folder.glob("*.pt")}

@@ -89,5 +89,5 @@ def test_the_classifier_beside_one_device_and_stock(tmp_path):
 def test_the_denoiser_finishes_on_stock_and_the_audit_says_what_is_wrong(tmp_path):
     done = run_python(EXAMPLES / "denoiser.py", cwd=tmp_path, LIGHTNING_DDP_PATCHES="audit")
     assert done.returncode == 0, done.stderr[-4000:]
-    codes = re.findall(r"^(?:Advice: )?\[(\S+)\] .*\n  Likely cause", done.stderr, re.MULTILINE)
+    codes = re.findall(r"lightning_ddp_patches: (?:Advice: )?\[(\S+)\] ", done.stderr)
     assert sorted(codes) == ["padded-evaluation", "same-batches", "same-random-numbers"]

@@ -60,6 +60,7 @@ def test_accumulation_ends_on_stocks_bits():
     assert not mismatch(stock[0].value, patched[0].value, exact=True)
 
 
+@pytest.mark.edge
 def test_patch_ddp(results):
     for program, fault in ((programs.Ppo, "marked twice"), (programs.Sac, "unfinished reduction")):
         assert outcome(program, mode="off") == fault

@@ -9,7 +9,7 @@ import pytest
 import pytorch_lightning as pl
 from harness.jobs import Job, failure, rank, run
 from harness.ranks import attempt, launch, switch
-from harness.releases import LIGHTNING, TORCH, quiet
+from harness.releases import TORCH, quiet
 from harness.verdicts import Sound, log_to, observe
 
 import lightning_ddp_patches
@@ -92,15 +92,6 @@ def test_a_pinned_job_gets_no_other_repair(monkeypatch):
     assert "LIGHTNING_DDP_PATCHES_ONLY names no patch called 'stop_togehter'" in failure(Skips)
 
 
-@pytest.mark.skipif(LIGHTNING < (1, 9), reason="it has no Fabric")
-@pytest.mark.parametrize("mode", ["audit", "watch", "strict", "on"])
-def test_fabric_is_said_not_to_be_covered(mode):
-    def construct():
-        sys.modules["lightning_fabric"].Fabric(accelerator="cpu", devices=1)
-
-    assert len(launch(construct, 1, mode=mode)[0].said("Fabric is not covered")) == (mode != "on")
-
-
 def test_a_trainer_logs_nothing_of_our_entry_point():
     def construct():
         logged = io.StringIO()
@@ -132,3 +123,8 @@ def test_naming_the_patches_that_are_off_by_default(typed, skip, applied):
 def test_a_name_that_is_no_patch():
     error = attempt(lambda: None, 1, enable="rank_seed")[0].error
     assert "LIGHTNING_DDP_PATCHES_ENABLE names no patch called 'rank_seed'. The valid names are: " in error
+
+
+def test_a_name_may_have_hyphens():
+    states = launch(lambda: lightning_ddp_patches.status()["lightning"][0]["patches"], 1, skip=" Set-Epoch")[0].value
+    assert states["set_epoch"]["state"] == "switched off"

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from harness.jobs import Job, failure, rank, run, total_metric
-from harness.ranks import SIMULATED, attempt, device
+from harness.ranks import SIMULATED, attempt, device, unwrapped
 from harness.releases import LIGHTNING, TORCH
 from harness.verdicts import line_of
 from torch.utils.data import DataLoader
@@ -39,7 +39,7 @@ def report_of(job_class, folder, count=2, **settings):
 
     ranks = attempt(hang, count, timeout=30, **settings)
     assert (folder / "report").exists(), [each.error for each in ranks]
-    return (folder / "report").read_text()
+    return unwrapped((folder / "report").read_text())
 
 
 class Barrier(Job):
@@ -98,12 +98,11 @@ def test_a_host_that_is_stuck_in_a_later_item(tmp_path):
         def on_train_batch_end(self, *_):
             total = torch.ones(1, device=device())
             if rank() == 0 and len(self.notes["steps"]) == 2:
-                dist.broadcast(total, 1)
+                total = self.trainer.strategy.reduce(total, reduce_op="sum")
             self.notes["total"] = total.item()
 
-    assert f"Its last collective: {line_of(Reduces, 'dist.broadcast')}" in report_of(
-        Reduces, tmp_path, backend=SIMULATED
-    )
+    said = report_of(Reduces, tmp_path, backend=SIMULATED)
+    assert f"Its last collective: {line_of(Reduces, 'strategy.reduce')}" in said
 
 
 def test_the_report_comes_with_the_error_of_a_peer_that_has_left():
@@ -174,7 +173,7 @@ def test_a_rank_that_skips_a_meeting_point(tmp_path):
                 dist.barrier()
 
     said = report_of(Waits, tmp_path)
-    assert "the meeting point" in said
+    assert "the meeting point before an epoch's batches" in said
     assert line_of(Waits, "dist.barrier") in said
 
 

@@ -59,7 +59,7 @@ def test_the_summary_has_advice_on_shared_noise_and_on_samples_that_count_twice(
     noise, padding = sorted(unwrapped(outcome.logged).split("Advice: ")[1:], key=lambda line: "rank_seeds" not in line)
     assert "LIGHTNING_DDP_PATCHES_ENABLE=rank_seeds" in noise
     assert "LIGHTNING_DDP_PATCHES_ENABLE=exact_evaluation" in padding
-    assert max(map(len, outcome.logged.splitlines())) <= 140
+    assert max(map(len, outcome.logged.partition("in this fit")[2].splitlines())) <= 110
 
 
 def test_a_monitored_value_is_named_with_its_range_and_count():

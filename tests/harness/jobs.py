@@ -32,7 +32,7 @@ def settings(**chosen):
     try:
         with mock.patch.dict(os.environ):
             switch(**chosen)
-            yield _startup.installations[pl.__name__]
+            yield _startup.installations.get(pl.__name__)
     finally:
         with mock.patch.dict(os.environ):
             switch()

@@ -45,7 +45,7 @@ WAYS = [by_all_gather, by_a_metric_that_is_no_submodule, by_a_metric_that_comput
 @pytest.mark.parametrize("gather", WAYS)
 def test_the_result_comes_back_on_the_cpu(gather):
     job = gathering(gather)
-    assert "No backend type associated with device type cpu" in failure(job, backend=SIMULATED, skip="cpu_tensors")
+    assert "Tensors must be on the device" in failure(job, backend=SIMULATED, skip="cpu_tensors")
     assert [each["gathered"] for each in run(job, backend=SIMULATED)] == [("cpu", [1, 2])] * 2
 
 

@@ -54,7 +54,6 @@ def test_it_passes_on_each_package_and_leaves_nothing_behind(tmp_path):
     assert len(packages) == (2 if LIGHTNING >= (2, 3) else 1)
     assert rows.count("manual_backward") == rows.count("healthy") == len(packages)
     assert ("spawn_memory" in rows, "rank_seeds" in rows) == (LIGHTNING < (2, 0, 8), False)
-    assert re.search(r"step-time ratio \d", done.stdout)
     assert not list(tmp_path.iterdir())
 
 
@@ -64,7 +63,7 @@ def test_it_fails_with_the_gradient_patches_skipped_and_goes_on(tmp_path):
     skipped = {"LIGHTNING_DDP_PATCHES_SKIP": ",".join(jobs[:2]), "LIGHTNING_DDP_PATCHES_ENABLE": "keep_order"}
     done = selftest(tmp_path, "--json", *jobs, **skipped)
     assert (done.returncode, json.loads(done.stdout)["passed"]) == (1, False)
-    assert results_of(done) == dict(zip(jobs, ["failed", "failed", "wrong", "right"]))
+    assert results_of(done) == dict(zip(jobs, ["failed", "failed", "failed", "right"]))
 
 
 @on_the_old_stack

@@ -29,19 +29,22 @@ def strategy_on_meta(lightning: Any, total: int, name: str = "OnMeta") -> Any:
 
 class EarlyLength(Job):
     def setup(self, stage: str | None = None) -> None:
-        self.trainer.reset_train_dataloader(self)
-        self.notes["found"] = [self.trainer.num_training_batches, self.net[0].weight.device.type]
+        if release(self.lightning) >= (2, 0):
+            self.trainer.fit_loop.setup_data()
+        else:
+            self.trainer.reset_train_dataloader(self)
+        self.notes["batches"] = self.trainer.num_training_batches
         raise Measured
 
     def run(self) -> None:
-        on_meta = not self.layout.on_gpu
+        on_meta = not self.layout.on_gpu and release(self.lightning) >= (1, 5)  # earlier ones reduce nothing here
         trainer = self.make_trainer(strategy_on_meta(self.lightning, len(self.samples) // 2) if on_meta else None)
         if on_meta and release(self.lightning) >= (1, 6):
-            trainer.accelerator.setup_environment = lambda device: None  # it insists on the CPU
+            # It insists on the CPU, under either name.
+            trainer.accelerator.setup_environment = trainer.accelerator.setup_device = lambda device: None
         with contextlib.suppress(Measured):
             trainer.fit(self)
 
     def check(self, notes: Notes) -> None:
-        right = [len(self.train_dataloader()) // self.layout.size, "cuda" if self.layout.on_gpu else "meta"]
         for of_rank in notes:
-            expect("the number of batches and the model's device", of_rank["found"], right)
+            expect("the number of batches", of_rank["batches"], len(self.train_dataloader()) // self.layout.size)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 
 from ..job import Job, Notes, expect
+from ..trainers import release
 
 
 def total_metric() -> Any:
     """Return a metric that sums what it is given."""
-    import torchmetrics  # which early releases of Lightning do not bring
+    metrics: Any = sys.modules.get("torchmetrics") or sys.modules["pytorch_lightning.metrics"]  # before 1.3
 
-    class Total(torchmetrics.Metric):  # type: ignore[misc, unused-ignore]
+    class Total(metrics.Metric):  # type: ignore[misc, unused-ignore]
         full_state_update = False
 
         def __init__(self) -> None:
@@ -34,14 +36,15 @@ class BarAndMetric(Job):
 
     def run(self) -> None:
         self.total = total_metric()
-        self.make_trainer(enable_progress_bar=True).fit(self)
+        bar = {"enable_progress_bar": True} if release(self.lightning) >= (1, 5) else {"progress_bar_refresh_rate": 1}
+        self.make_trainer(**bar).fit(self)
 
     def training_step(self, ids: Any, index: int) -> Any:
         self.total.update(ids)
         self.log("total", self.total, on_step=False, on_epoch=True)
         return super().training_step(ids, index)
 
-    def on_train_epoch_end(self) -> None:
+    def on_train_epoch_end(self, outputs: Any = None) -> None:
         self.total.reset()
 
     def check(self, notes: Notes) -> None:
