@@ -16,10 +16,11 @@ import numpy
 import pytorch_lightning
 import torch
 from harness.program import build
-from lightning_ddp_patches.diagnostics.looks import next_check
-from lightning_ddp_patches.tensors.checksum import checksum
 from turns import take_turns
 from workloads import WORKS, Gan, Tiny, Transformer
+
+from lightning_ddp_patches.diagnostics.guard import next_check
+from lightning_ddp_patches.ranks.checksum import checksum
 
 
 def spread(ratios):
@@ -49,7 +50,7 @@ def compare(name, options):
             name,
             label,
             spread([mine.seconds / other.seconds for mine, other in zip(ours, theirs)]),
-            f"{1e3 * median(ours, 'seconds'):.0f} / {1e3 * median(theirs, 'seconds'):.0f}",
+            f"{1e3 * median(ours, 'seconds'):.1f} / {1e3 * median(theirs, 'seconds'):.1f}",
             f"{median(ours, 'bytes') / median(theirs, 'bytes'):.3f} ({median(ours, 'bytes') / 1e6:.2f} MB)",
             f"{median(ours, 'peak_memory') / median(theirs, 'peak_memory'):.3f}",
             "yes" if ours[-1].weights == theirs[-1].weights else "no",
@@ -93,7 +94,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--blocks", type=int, default=12, help="timed blocks of each variant in a launch")
-    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--launches", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
 

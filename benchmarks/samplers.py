@@ -31,12 +31,21 @@ class Shuffle(Curriculum):
         return iter(torch.randperm(SAMPLES).tolist())
 
 
+class Records(Curriculum):
+    def __init__(self):
+        self.records = [{"index": index, "length": index % 97} for index in range(SAMPLES)]
+
+    def __iter__(self):
+        return (self.records[index]["index"] for index in torch.randperm(SAMPLES).tolist())
+
+
 SAMPLERS = {
     "shuffle=True": lambda: data.RandomSampler(range(SAMPLES)),
     "weighted": lambda: data.WeightedRandomSampler(torch.ones(SAMPLES), SAMPLES),
     "subset": lambda: data.SubsetRandomSampler(range(SAMPLES)),
     "the user's own shuffle": Shuffle,
     "a fixed order": Curriculum,
+    "a million records": Records,
 }
 
 

@@ -83,6 +83,34 @@ class WithUnused(Narrow):
         self.pooler = nn.Linear(8, 8)
 
 
+class TenValues(Narrow):
+    def training_step(self, *_):
+        loss = super().training_step()
+        for number in range(10):
+            self.log(f"value{number}", loss.detach() + number, sync_dist=True)
+        return loss
+
+
+class ShortEpochs(Narrow):
+    """Two batches an epoch, and a validation whose value an early stopping follows."""
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(range(2 * torch.distributed.get_world_size()))
+
+    val_dataloader = train_dataloader
+
+    def validation_step(self, *_):
+        self.log("loss", self.training_step(), sync_dist=True)
+
+
+def short_epochs(clock):
+    stopping = pl.callbacks.EarlyStopping("loss", patience=clock.steps, mode="min")
+    trainer = rank_trainer(
+        ddp={"find_unused_parameters": False}, shards=True, max_epochs=clock.steps // 2 + 1, callbacks=[stopping]
+    )
+    trainer.fit(ShortEpochs(clock, **_small))
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -155,6 +183,7 @@ def against_searching_stock(model, steps_per_block):
     return Work(steps_per_block, train, {"stock, find_unused_parameters=True": train})
 
 
+_small = {"make_layer": lambda: nn.Linear(8, 8), "depth": 4, "shape": (2, 8)}
 _checkpointed = partial(Transformer, around_layer=checkpoint)
 _narrow_resnet = partial(Narrow, make_layer=Residual, depth=18, shape=(2, 4, 2, 2))
 _narrow_bert = partial(Narrow, make_layer=lambda: nn.TransformerEncoderLayer(8, 2, 8), depth=12, shape=(4, 2, 8))
@@ -175,6 +204,8 @@ WORKS = {
     "host-resnet-searching": against_searching_stock(_narrow_resnet, 8),
     "host-bert-searching": against_searching_stock(_narrow_bert, 8),
     "host-bert-unused": against_searching_stock(partial(WithUnused, **_narrow_bert.keywords), 8),
+    "ten-values": against_strict_stock(partial(TenValues, **_small), steps_per_block=8),
+    "short-epochs": Work(20, short_epochs, {"stock": short_epochs}),  # 15 blocks are 150 epochs
     "frozen-3000": against_strict_stock(_mostly_frozen, steps_per_block=8),
     "tiny-1000": against_searching_stock(partial(Tiny, parameters=1000), 6),
     "tiny-10000": against_searching_stock(partial(Tiny, parameters=10000), 1),

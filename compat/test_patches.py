@@ -16,7 +16,7 @@ from lightning_ddp_patches.selftest.runner import RIGHT, run_job
 MARKED_TWICE = "Expected to mark a variable ready only once"
 # Such a rank ends by its group's time-out or by its peer's exit, so that a hang is told from a slow test.
 WAITS_IN_VAIN = "ranks-stuck|gloo/transport|did not end"
-UNFINISHED = "Expected to have finished reduction"
+UNFINISHED = "Expected to have finished reduction|has parameters that were not used"  # as 2.x rewords it
 
 # How each job goes wrong without its patch, from each release on.
 FAULTS = {

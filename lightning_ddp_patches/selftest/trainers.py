@@ -81,6 +81,7 @@ def manual_backward(lightning: Any, module: Any, loss: Any, optimizer: Any, **ke
 
 
 def optimizers_of(lightning: Any, module: Any) -> list[Any]:
-    # In 1.1 Lightning's optimizer also accumulates and zeroes, which a portable step cannot expect.
-    found = module.optimizers(use_pl_optimizer=False) if release(lightning)[:2] == (1, 1) else module.optimizers()
+    if release(lightning)[:2] == (1, 1):  # whose own optimizer also accumulates and zeroes
+        return [getattr(optimizer, "_optimizer", optimizer) for optimizer in module.trainer.optimizers]
+    found = module.optimizers()
     return found if isinstance(found, list) else [found]

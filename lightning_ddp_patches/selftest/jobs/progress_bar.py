@@ -49,5 +49,6 @@ class BarAndMetric(Job):
 
     def check(self, notes: Notes) -> None:
         totals = [of_rank["metrics"]["total"] for of_rank in notes]
-        expect("the ranks' totals", totals, [sum(self.samples)] * self.layout.size)
+        is_read_after_reset = (1, 3) <= release(self.lightning) < (1, 5, 6)  # on one device too
+        expect("the ranks' totals", totals, [0 if is_read_after_reset else sum(self.samples)] * self.layout.size)
         super().check(notes)

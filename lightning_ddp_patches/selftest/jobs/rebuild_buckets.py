@@ -24,7 +24,7 @@ class UnusedAndUnfrozen(Unfreezing):
     finds_unused = False
 
     def loss(self, ids: Any, index: int) -> Any:
-        if index > 0:
+        if index != 1:
             return super().loss(ids, index)
         stem, _, head = self.net
         return (head(stem(self.features(ids))) - 1).pow(2).mean()
