@@ -1,5 +1,6 @@
 """usage: python -m compat.support_table RESULTS [--check]. Writes the tables in docs/support.md."""
 
+import itertools
 import json
 import re
 import sys
@@ -9,51 +10,44 @@ from .stacks import EDGES, STACKS
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 VERSIONS = ["Lightning", "torch", "Python"]
-GRADIENTS = [
-    "manual_backward",
-    "automatic_backward",
-    "rebuild_buckets",
-    "skipped_batch",
-    "model_to_device",
-    "spawn_memory",
-    "static_graph",
-    "buffers",
-    "fabric",
-    "patch_ddp",
-    "default Trainer",
-]
-JOBS = [
-    "samplers",
-    "set_epoch",
-    "uneven_inputs",
-    "logged_values",
-    "monitored_values",
-    "stop_together",
-    "progress_bar",
-    "cpu_tensors",
-    "rank_seeds",
-    "keep_order",
-    "exact_evaluation",
-]
 
 
-def table(folder, versions, repairs):
-    rows = []
+def read_results(folder):
+    """Return what each release's run has recorded, the oldest release first."""
+    runs = []
     for stack in [*STACKS, *EDGES]:
         path = folder / f"{stack}.json"
         if not path.exists():
             sys.exit(f"There is no result for stack {stack}. Run `python3 dev.py matrix` first.")
-        seen = json.loads(path.read_text())
-        rows.append([seen.get(name, "FAILED") for name in (*versions, *repairs)])
-    rows.sort(key=lambda row: [int(part) for part in re.findall(r"\d+", row[0])])
-    head = [*versions, *(name if " " in name else f"`{name}`" for name in repairs)]
+        runs.append(json.loads(path.read_text()))
+    return sorted(runs, key=lambda run: [int(part) for part in re.findall(r"\d+", run["Lightning"])])
+
+
+def table(head, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
 
+def table_of_releases(runs):
+    stacks = itertools.groupby(runs, key=lambda run: (run["torch"], run["Python"]))
+    return table(VERSIONS, [[", ".join(run["Lightning"] for run in group), *stack] for stack, group in stacks])
+
+
+def table_of_results(runs):
+    rows = []
+    for name in sorted({name for run in runs for name in run}.difference(VERSIONS)):
+        ranges = []
+        for result, group in itertools.groupby(runs, key=lambda run, name=name: run.get(name, "FAILED")):
+            releases = [run["Lightning"] for run in group]
+            span = " to ".join(dict.fromkeys([releases[0], releases[-1]]))
+            ranges.append(f"{result} on {'all' if len(releases) == len(runs) else span}")
+        rows.append([name if " " in name else f"`{name}`", "; ".join(ranges)])
+    return table(["Job", "Result"], rows)
+
+
 if __name__ == "__main__":
-    old, results = PAGE.read_text(), Path(sys.argv[1])
-    tables = iter([table(results, VERSIONS, GRADIENTS), table(results, VERSIONS[:1], JOBS)])
-    new = re.sub(r"^\| Lightning \|.*\n(\|.*\n)*", lambda _: next(tables), old, flags=re.MULTILINE)
+    old, runs = PAGE.read_text(), read_results(Path(sys.argv[1]))
+    tables = iter([table_of_releases(runs), table_of_results(runs)])
+    new = re.sub(r"^(\|.*\n)+", lambda _: next(tables), old, flags=re.MULTILINE)
     if "--check" in sys.argv and new != old:
         sys.exit("docs/support.md differs from the matrix. Run `python3 dev.py support_table`.")
     PAGE.write_text(new)
