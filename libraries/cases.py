@@ -4,6 +4,7 @@ from typing import Callable, NamedTuple
 
 import catalyst.data as catalyst
 import lhotse.dataset
+import numpy
 import timm.data
 import torch
 import webdataset
@@ -227,7 +228,7 @@ def lhotse_dynamic_bucketing():
 @case(wrong_samples, shards_itself=True, cannot_be_dealt=True)
 def lhotse_dynamic_bucketing_after_a_look():
     loader = lhotse_dynamic_bucketing()
-    next(iter(loader))  # now it holds a generator, and cannot be tried out
+    next(iter(loader))  # now it holds a generator
     return loader
 
 
@@ -272,3 +273,27 @@ def catalyst_mini_epoch():
 def catalyst_distributed_wrapper():
     sampler = catalyst.DistributedSamplerWrapper(catalyst.BalanceClassSampler(UNEVEN_LABELS))
     return DataLoader(SAMPLES, 4, sampler=sampler)
+
+
+def molecules(labels=None, **options):
+    """Chains of carbon atoms, each of which has its number as its weight."""
+    from chemprop import data  # which needs Lightning 2
+
+    targets = numpy.array(labels or SAMPLES, dtype=float).reshape(-1, 1)
+    points = [data.MoleculeDatapoint.from_smi("C" * (1 + n % 5), y=targets[n], weight=n) for n in SAMPLES]
+    loader = data.build_dataloader(data.MoleculeDataset(points), 4, **options)
+    loader.collate_fn = lambda batch: torch.tensor([int(datum.weight) for datum in batch])
+    return loader
+
+
+def chemprop_seeded():
+    return molecules(seed=0)
+
+
+def chemprop_class_balance():
+    return molecules([int(sample % 4 == 0) for sample in SAMPLES], class_balance=True, seed=0)
+
+
+if LIGHTNING >= (2, 0):
+    case(wrong_samples, wrong_batches)(chemprop_seeded)
+    case(wrong_samples, wrong_batches)(chemprop_class_balance)

@@ -19,7 +19,7 @@ def batches_of(notes):
     return [[ids for step in epoch for ids in step if ids] for epoch in epochs_of(notes)]
 
 
-def outcome(job_class, count, **settings):
+def outcome(job_class, count, warning=None, **settings):
     """Each rank's notes, or the last line of the error if the job raises."""
 
     def notes():
@@ -29,7 +29,9 @@ def outcome(job_class, count, **settings):
 
     ranks = attempt(notes, count, **settings)
     assert not any(each.error.startswith(("HANG", "DIED")) for each in ranks), errors(ranks)
-    assert not any(each.said("lightning_ddp_patches: ") for each in ranks)
+    said = [message for each in ranks for message in each.said("lightning_ddp_patches: ")]
+    assert said or not (warning), "there was no warning"
+    assert all(warning and warning in message for message in said), said
     failure = errors(ranks).strip()
     return failure.splitlines()[-1] if failure else [each.value for each in ranks]
 

@@ -110,5 +110,7 @@ def test_a_loader_that_pads_by_itself_keeps_its_repeats_but_loses_no_sample(load
     assert has_raised(stock) or worst_error(ours, "AUROC") < worst_error(stock, "AUROC")
     for epoch in range(2):
         seen = [sample for each in ours for sample in each["evaluated", epoch]]
+        of_seen = roc_auc_score(TARGETS[seen], SCORES[seen])
+        assert [each["scores"][epoch] for each in ours] == [pytest.approx(of_seen)] * 3
         assert sorted(set(seen)) == SAMPLES
         assert len(seen) <= COUNT + 2 * BATCH_SIZE

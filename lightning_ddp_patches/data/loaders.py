@@ -118,7 +118,8 @@ def length_of(value: Any) -> int | None:
 
 def keeps_an_iterator(loader: Any) -> bool:
     """Return True if the loader holds an iterator already. A copy of it would go on with the old sampler."""
-    return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name != "_iterator")
+    usual = ("_iterator", "sampler", "batch_sampler")  # a sampler may be its own iterator
+    return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name not in usual)
 
 
 def twin_of(original: Any, **changes: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from ..patching.messages import warn
 from ..ranks.collectives import Ranks
 from .draws import Draw
 from .loaders import fields_of, iterates_as, key_of, length_of, samplers_in
@@ -40,6 +41,12 @@ def shards_itself(draw: Draw, dataset: Any, ranks: Ranks, trainer: Any, holds_sh
             known[kind] = not ranks.are_equal(samples)
         else:
             known[kind] = _are_shards(samples, _holds_rank(sampler, ranks.rank), ranks)
+        if not known[kind] and ranks.rank == 0 and _looks_distributed(sampler, ranks.size):
+            warn(
+                f"{type(sampler).__name__} looks as if it shards by itself, but the ranks' draws are not disjoint, so "
+                "it is sharded again. If each rank is meant to get all that it yields, set "
+                "use_distributed_sampler=False, or before Lightning 2.0 replace_sampler_ddp=False."
+            )
     return known[kind]
 
 
@@ -65,6 +72,12 @@ def _first_samples(draw: Draw) -> list[Any]:
 def _holds_rank(sampler: Any, rank: int) -> bool:
     fields = (fields_of(one).items() for one in (sampler, *samplers_in(sampler)))
     return any("rank" in name and type(value) is int and value == rank for name, value in itertools.chain(*fields))
+
+
+def _looks_distributed(sampler: Any, size: int) -> bool:
+    """Return True for one like timm's RepeatAugSampler, which gives as many ranks as it has repeats the same shard."""
+    fields = fields_of(sampler)
+    return "rank" in fields and type(fields.get("num_replicas")) is int and fields["num_replicas"] == size
 
 
 def _are_shards(samples: list[Any], holds_rank: bool, ranks: Ranks) -> bool:

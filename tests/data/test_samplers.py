@@ -601,3 +601,30 @@ def test_any_sampler_has_the_shapes_and_repeats_of_a_distributed_sampler_and_one
         for epoch in (0, 1):
             assert shapes_and_repeats([epochs[epoch] for epochs, _ in results]) == (shapes, repeats)
         assert [passes for _, passes in results] == [2] * ranks
+
+
+def test_shards_that_are_equal_cannot_be_told_from_one_order_and_get_a_warning():
+    def same_on_both():
+        return with_attributes(Custom(lambda: SAMPLES[:8], 8), rank=rank(), num_replicas=2)
+
+    (said,) = run(job_of(loader_of(same_on_both)), warns=True)[0]["said"]
+    assert "Custom looks as if it shards by itself" in said
+
+
+def test_a_sampler_without_a_length_that_is_its_own_iterator_and_shards_by_itself():
+    class Cuts:
+        def __iter__(self):
+            self.rest = SAMPLES[rank() :: 2]
+            return self
+
+        def __next__(self):
+            if not self.rest:
+                raise StopIteration
+            return self.rest.pop()
+
+    class NoLength(data.Dataset):
+        def __getitem__(self, index):
+            return index
+
+    notes = run(job_of(lambda: DataLoader(NoLength(), 2, sampler=Cuts()), epochs=2))
+    assert [sorted(each) for each in orders(notes)] == [SAMPLES] * 2
