@@ -160,7 +160,7 @@ def _watch_engine(wraps: Wraps) -> None:
             del _running[backward.thread]
             for cleanup in backward.cleanups:
                 cleanup()
-            backward.error = None  # or its traceback would hold the graph in a cycle
+            backward.cleanups, backward.error = [], None  # either would hold the graph in a cycle
         for ending in endings:
             if ending:
                 ending()
