@@ -1,9 +1,11 @@
 """A healthy automatic step is stock's, and what the user does around it stays theirs."""
 
+import gc
 import os
 import sys
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -246,3 +248,19 @@ def test_a_validation_step_that_enables_gradients():
 
 def test_a_none_from_a_function_is_a_zero_as_on_stock():
     assert_as_on_stock(lambda: weights(train(programs.NoneFromAFunction)))
+
+
+def test_a_steps_graph_is_freed_without_the_garbage_collector():
+    class Remembers(programs.Healthy):
+        def loss(self, x, run):
+            self.count_alive = sum(earlier() is not None for earlier in graphs[:-1])
+            marker = torch.zeros(1, requires_grad=True)  # which only the graph holds
+            graphs.append(weakref.ref(marker))
+            return super().loss(x, run) + marker.sum()
+
+    def run():
+        gc.disable()
+        return train(Remembers).count_alive
+
+    graphs = []
+    assert [rank.value for rank in launch(run)] == [0, 0]

@@ -48,6 +48,7 @@ class RunningTotals(FitListener):
         self._parts: dict[str, torch.Tensor] = {}  # of a dict that is being logged
         self._may_hooks_log = False  # between the batches and the end of the hooks, if the user has any there
         self._have_keys_differed = False
+        self._has_evaluation_met = False  # after its last batch, which Lightning announces twice
 
     @override
     def on_fit_start(self) -> None:
@@ -128,10 +129,15 @@ class RunningTotals(FitListener):
         fit, results = self._fit, self._fit.trainer._results
         while self._outdated:
             self._outdated.pop()._computed = None
-        if results is not None and fit.can_meet:
+        if results is not None and fit.can_meet and not self._has_evaluation_met:
             loader = getattr(results, "dataloader_idx", None)
+            self._has_evaluation_met = fit.is_evaluating and loader is None
             self._meet(results, BATCHES_DONE if loader is None else FIRST_LOADER_DONE + loader)
             self._may_hooks_log = fit.has_own_hook(*(_HOOKS_OF_EVALUATION if fit.is_evaluating else _HOOKS_OF_TRAINING))
+
+    @override
+    def on_evaluation_end(self) -> None:
+        self._has_evaluation_met = False
 
     def _read(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args[0] if args else kwargs["on_step"]:
