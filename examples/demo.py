@@ -11,6 +11,7 @@ import torch
 
 EXAMPLES = Path(__file__).resolve().parent
 OUT = EXAMPLES.parent / "out" / "demo"
+OUR_MESSAGE = r"lightning_ddp_patches: .*(?:\n  (?!warn).*)*"
 
 
 def run(mode, script="gan.py"):
@@ -36,17 +37,16 @@ def main():
     patched = run("on")
     if patched.returncode:
         sys.exit(patched.stderr)
-    print(*re.findall(r"lightning_ddp_patches: .*(?:\n  \w+: .*)*", patched.stderr), sep="\n")
+    print(*re.findall(OUR_MESSAGE, patched.stderr), sep="\n")
     first, second = (torch.load(OUT / f"rank{rank}.pt") for rank in range(2))
     same = sum(torch.equal(value, second[name]) for name, value in first.items())
     print(f"Finished in {time.monotonic() - start:.0f} s. {same} of {len(first)} tensors are identical on both ranks.")
     print(f"Samples: {OUT / 'samples.png'}")
 
     audited = run("audit", "denoiser.py")
-    verdict = re.search(r"lightning_ddp_patches: audit found.*Could not check: [^\n]*", audited.stderr, re.DOTALL)
-    if audited.returncode or not verdict:
+    if audited.returncode or "audit found" not in audited.stderr:
         sys.exit(audited.stderr)
-    print(verdict.group())
+    print(*re.findall(OUR_MESSAGE, audited.stderr), sep="\n")
     sys.exit(same != len(first))
 
 

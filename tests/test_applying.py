@@ -70,6 +70,7 @@ def as_fork(version=None, change=None, **settings):
     def apply():
         lightning_ddp_patches.undo()
         pl.__version__ = version or pl.__version__
+        sys.modules.pop("lightning_fabric", None)  # which is patched apart from the Trainer
         if change:
             change()
         switch(**settings)
