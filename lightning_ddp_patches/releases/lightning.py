@@ -17,7 +17,7 @@ from .loops import LOOP_INTERNALS, LoopInternals
 SUPPORTED_LIGHTNING = Releases("1.0")
 TESTED_LIGHTNING = Releases("1.0", "2.7")
 SUPPORTED_TORCH = Releases("1.7")
-TESTED_TORCH = Releases("1.7", "2.14")
+TESTED_TORCH = Releases("1.7", "2.17")
 
 
 class Internals(NamedTuple):

@@ -27,6 +27,24 @@ def dense(tensor):
     return (tensor if tensor.layout == torch.strided else tensor.to_dense()).tolist()
 
 
+@pytest.mark.parametrize(
+    ("make_buffer", "error"),
+    [
+        (lambda values: values.view(1, 3, 2).transpose(0, 1), "refer to a single memory location"),
+        (ODD["sparse"], "No support for sparse tensors"),
+    ],
+)
+def test_the_only_buffer_is_one_on_which_stock_raises(make_buffer, error):
+    class Alone(Job):
+        def run(self):
+            self.register_buffer("odd", make_buffer(torch.arange(6.0) + rank()))
+            super().run()
+            self.notes["odd"] = dense(self.odd)
+
+    assert error in failure(Alone, mode="off")
+    assert [each["odd"] for each in run(Alone)] == [dense(make_buffer(torch.arange(6.0)))] * 2
+
+
 @pytest.mark.parametrize("kind", ODD)
 def test_an_odd_buffer_gets_rank_zeros_values_and_keeps_its_form(kind):
     class Odd(Job):

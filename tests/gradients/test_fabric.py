@@ -142,6 +142,7 @@ class AroundTheWrapper(programs.PlainHealthy):
 
     def step(self, x, optimizers, run):
         programs.descend(run, self(x).pow(2).mean(), optimizers[0])
+        torch.distributed.barrier()  # or rank 0 may be done before the other's checksums have come
 
 
 def test_bare_gradients_are_only_reported():

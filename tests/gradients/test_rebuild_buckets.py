@@ -167,6 +167,7 @@ def test_replaced_parameters_are_averaged_and_the_old_ones_freed():
     assert [rank.value for rank in launch(lambda: fit(Replacing).program.alive)] == [alive] * 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it has no TorchScript")
 def test_a_frozen_scripted_module():
     class Scripted(programs.Healthy):
         def __init__(self):
@@ -273,6 +274,7 @@ def test_a_tensor_that_only_an_optimizer_holds():
     assert trained[0] == trained[1] != pytest.approx(own[0], abs=1e-3)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it has no TorchScript")
 def test_a_scripted_layer_that_is_unfrozen():
     class Scripted(programs.Unfreezing):
         def __init__(self):
