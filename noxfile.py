@@ -21,14 +21,15 @@ nox.options.error_on_missing_interpreters = True
 OLD_AND_NEW = ["1.6", "2.6"]
 SIDE_BY_SIDE = ["--numprocesses=3", "--dist=worksteal"]  # more than two cores, since many tests wait for a late rank
 LIBRARIES = ROOT / "libraries"
+HAVE_THE_WHEEL = set()  # the environments that this run has installed it in
 RESULTS = ROOT / "out" / "matrix"
 
 
 @functools.lru_cache(maxsize=None)
-def wheel(session):
+def wheel():
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
-    session.run("uv", "build", "--quiet", "--wheel", "--out-dir", str(folder), external=True)
+    subprocess.run(["uv", "build", "--quiet", "--wheel", "--out-dir", str(folder)], check=True)
     return str(next(folder.glob("*.whl")))
 
 
@@ -63,7 +64,9 @@ def in_stack(session, name, *arguments, with_kept_apart=True):
             run("uv", "pip", "uninstall", "--quiet", "--python", python, stack.kept_apart.partition("==")[0])
             run(*install, "--no-deps", "--target", apart, stack.kept_apart)
         built_from.write_text(repr(stack))
-    run(*install, "--reinstall-package", "lightning-ddp-patches", wheel(session))
+    if folder not in HAVE_THE_WHEEL:
+        run(*install, "--reinstall-package", "lightning-ddp-patches", wheel())
+        HAVE_THE_WHEEL.add(folder)
     overlay = str(folder / f"lightning-{name}") if name in EDGES else None
     if overlay:
         run(*install, "--no-deps", "--target", overlay, f"pytorch-lightning=={name}")
@@ -130,7 +133,7 @@ def libraries(session, stack):
         run("uv", "venv", "--quiet", "--clear", "--python", interpreter("3.11"), str(folder))
     run(*install, "--requirement", str(pins))
     run(*install, "--no-deps", "--target", overlay, "--requirement", str(LIBRARIES / f"lightning-{stack}.txt"))
-    run(*install, "--reinstall-package", "lightning-ddp-patches", wheel(session))
+    run(*install, "--reinstall-package", "lightning-ddp-patches", wheel())
     environment = {"PYTHONPATH": overlay, "PYTHONDONTWRITEBYTECODE": None}
     session.run(str(folder / "bin" / "pytest"), "libraries", *session.posargs, external=True, env=environment)
 

@@ -165,16 +165,16 @@ def test_a_report_of_1024_ranks_fits_a_screen():
 
 
 def test_a_rank_that_skips_a_meeting_point(tmp_path):
-    class Waits(Job):
+    class SkipsOne(Job):
         epochs = 2
 
         def on_train_epoch_start(self):
             if rank() == 1 and self.current_epoch == 1:
                 dist.barrier()
 
-    said = report_of(Waits, tmp_path)
+    said = report_of(SkipsOne, tmp_path)
     assert "the meeting point before an epoch's batches" in said
-    assert line_of(Waits, "dist.barrier") in said
+    assert line_of(SkipsOne, "dist.barrier") in said
 
 
 def test_ranks_that_are_all_in_one_slow_first_barrier_get_no_report():

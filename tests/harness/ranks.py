@@ -19,15 +19,23 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pytorch_lightning  # noqa: F401
 import torch
 import torch.distributed as dist
 
 from lightning_ddp_patches import _startup, undo
+from lightning_ddp_patches.patching.settings import JOB_VARIABLE
 
 # Newer torch imports much at an optimizer's first step. Do that once, and not in every rank.
 torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
-for _name in ("algorithms.ddp_comm_hooks", "optim", "_shard.sharded_tensor"):  # and a fit imports these
-    with suppress(ImportError):
+for _name in (
+    "algorithms.ddp_comm_hooks.post_localSGD_hook",
+    "_sharded_tensor",
+    "optim",
+    "_shard.sharded_tensor",
+):  # and a fit imports these
+    with suppress(ImportError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that one of them is deprecated
         importlib.import_module(f"torch.distributed.{_name}")
 
 LOOPBACK = {
@@ -38,6 +46,7 @@ LOOPBACK = {
 
 SIMULATED = "simulated"  # the name of a backend, and of its device
 _device = torch.device("cpu")
+_at_import = dict(_startup.installations)
 
 
 def unwrapped(message):
@@ -60,6 +69,12 @@ def switch(mode="on", skip="", enable=""):
     undo()
     _startup.installations.clear()
     _startup.watch()
+
+
+def _is_applied_by_default():
+    """Return True if this process has the package as a plain import leaves it. Applying it anew takes time."""
+    variables = [name for name, value in os.environ.items() if name.startswith("LIGHTNING_DDP_PATCHES") and value]
+    return _startup.installations == _at_import and set(variables) <= {JOB_VARIABLE}
 
 
 def device():
@@ -94,7 +109,8 @@ def _main(function, rank, count, folder, group_timeout, backend, settings):
         try:
             if backend == SIMULATED:
                 _simulate_device()
-            switch(**settings)
+            if settings or not _is_applied_by_default():
+                switch(**settings)
             store, seconds = f"file://{folder}/store", timedelta(seconds=group_timeout)
             dist.init_process_group(backend, init_method=store, rank=rank, world_size=count, timeout=seconds)
             value = function()
