@@ -111,6 +111,7 @@ def _main(function, rank, count, folder, group_timeout, backend, settings):
                 _simulate_device()
             if settings or not _is_applied_by_default():
                 switch(**settings)
+            os.environ.setdefault("LIGHTNING_DDP_PATCHES", "on")
             store, seconds = f"file://{folder}/store", timedelta(seconds=group_timeout)
             dist.init_process_group(backend, init_method=store, rank=rank, world_size=count, timeout=seconds)
             value = function()
