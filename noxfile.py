@@ -21,6 +21,11 @@ nox.options.error_on_missing_interpreters = True
 OLD_AND_NEW = ["1.6", "2.6"]
 SIDE_BY_SIDE = ["--numprocesses=3", "--dist=worksteal"]  # more than two cores, since many tests wait for a late rank
 LIBRARIES = ROOT / "libraries"
+LANES = {  # of about equal length. The last is "newest", which has the rest
+    "old": ("1.0", "1.1", "1.2", "1.3"),
+    "middle": ("1.4", "1.5", "1.6.0", "1.6"),
+    "new": ("1.7", "1.8", "1.9", "2.0"),
+}
 HAVE_THE_WHEEL = set()  # the environments that this run has installed it in
 RESULTS = ROOT / "out" / "matrix"
 
@@ -49,7 +54,8 @@ def folder_of(name):
 def in_stack(session, name, *arguments, with_kept_apart=True):
     """Run Python in a stack's environment, with a fresh wheel of this checkout installed."""
     stack, folder = STACKS[EDGES.get(name, name)], folder_of(name)
-    python, built_from, apart = str(folder / "bin" / "python"), folder / "stack.txt", str(folder / "kept-apart")
+    python, built_from = str(folder / "bin" / "python"), folder / "stack.txt"
+    apart = {pin: folder / "kept-apart" / pin.partition("==")[0] for pin in stack.kept_apart.split()}
     run = functools.partial(session.run, external=True, env={"PYTHONPATH": None})
     install = ["uv", "pip", "install", "--quiet", "--python", python]
     if not built_from.exists() or built_from.read_text() != repr(stack):
@@ -60,9 +66,9 @@ def in_stack(session, name, *arguments, with_kept_apart=True):
             run(python, "-m", "pip", "install", "--quiet", "--no-compile", *pins)
         else:
             run(*install, *pins)
-        if stack.kept_apart:  # its dependencies stay, as resolved with the stack's pins
-            run("uv", "pip", "uninstall", "--quiet", "--python", python, stack.kept_apart.partition("==")[0])
-            run(*install, "--no-deps", "--target", apart, stack.kept_apart)
+        for pin, target in apart.items():  # its dependencies stay, as resolved with the stack's pins
+            run("uv", "pip", "uninstall", "--quiet", "--python", python, target.name)
+            run(*install, "--no-deps", "--target", str(target), pin)
         built_from.write_text(repr(stack))
     if folder not in HAVE_THE_WHEEL:
         run(*install, "--reinstall-package", "lightning-ddp-patches", wheel())
@@ -70,7 +76,7 @@ def in_stack(session, name, *arguments, with_kept_apart=True):
     overlay = str(folder / f"lightning-{name}") if name in EDGES else None
     if overlay:
         run(*install, "--no-deps", "--target", overlay, f"pytorch-lightning=={name}")
-    path = os.pathsep.join(filter(None, [overlay, with_kept_apart and stack.kept_apart and apart]))
+    path = os.pathsep.join(filter(None, [overlay, *map(str, apart.values() if with_kept_apart else ())]))
     # Without this, every process that a test starts would compile torch again.
     environment = {"PYTHONPATH": path or None, "PYTHONDONTWRITEBYTECODE": None}
     session.run(python, *arguments, external=True, env=environment)
@@ -83,11 +89,9 @@ def pytest_in(session, name, *arguments):
 
 
 def lane_of(name):
-    """CI runs three parts of the matrix side by side. They share no environment."""
+    """CI runs four parts of the matrix side by side. They share no environment."""
     stack = EDGES.get(name, name)
-    if stack.startswith("2."):
-        return "new"
-    return "old" if stack in ("1.0", "1.1", "1.2", "1.3", "1.4") else "middle"
+    return next((lane for lane, stacks in LANES.items() if stack in stacks), "newest")
 
 
 def on_stacks(names):

@@ -7,8 +7,8 @@ class Stack(NamedTuple):
     python: str
     pins: str
     examples: str = ""  # what examples/ needs. Without it the examples do not run on this stack
-    # The one of them that is kept in a folder of its own, off the tests' path. torchmetrics imports transformers
-    # wherever it finds it, which slows the start of each process of a test.
+    # More of that, each in a folder of its own, off the tests' path. torchmetrics imports transformers and scipy
+    # wherever it finds them, which slows the start of each process of a test.
     kept_apart: str = ""
     # pip reads the machine's own configuration, which may offer a CPU build of torch. uv is faster,
     # and accepts the metadata of Lightning 1.5 and 1.6, which current pip rejects.
@@ -40,7 +40,7 @@ STACKS = {
         "3.11",
         "pytorch-lightning==2.6.6 lightning==2.6.6 torch==2.13.0 numpy",
         examples="scikit-learn pillow",
-        kept_apart="transformers==4.57.6",
+        kept_apart="transformers==4.57.6 scipy==1.17.1",
         installer="pip",
     ),
 }

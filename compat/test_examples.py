@@ -1,5 +1,6 @@
 """Each example fails on stock, and learns with identical ranks when the package is on."""
 
+import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,16 @@ from harness.program import mismatch
 from harness.ranks import run_python
 from harness.releases import LIGHTNING
 
-pytest.importorskip("sklearn", reason="this stack does not run the examples")
+KEPT_APART = Path(sys.prefix, "kept-apart")  # where noxfile.py puts what only the examples need
+pytestmark = pytest.mark.skipif(not KEPT_APART.exists(), reason="this stack does not run the examples")
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # Each process takes seconds to import the newest stack, and other tests cover these faults there.
 on_the_demos_stack = pytest.mark.skipif(LIGHTNING >= (2, 0), reason="it runs on 1.6")
+
+
+@pytest.fixture(autouse=True)
+def with_scipy(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(KEPT_APART / "scipy"))
 
 
 def trained(folder, script, *arguments):
@@ -56,7 +63,7 @@ def test_the_gan_on_one_node_and_on_two(tmp_path):
 
 
 def test_the_longformer(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "kept-apart")))  # where noxfile.py puts transformers
+    monkeypatch.setenv("PYTHONPATH", str(KEPT_APART / "transformers"), prepend=os.pathsep)
     assert "Expected to mark a variable ready only once" in stock_error(tmp_path, "longformer.py")
     trained(tmp_path, "longformer.py")
 

@@ -22,7 +22,7 @@ UNFINISHED = "Expected to have finished reduction|has parameters that were not u
 FAULTS = {
     "manual_backward": {(1, 0): MARKED_TWICE},
     "automatic_backward": {(1, 0): MARKED_TWICE},
-    "rebuild_buckets": {(1, 0): UNFINISHED},
+    "rebuild_buckets": {(1, 0): "the ranks' weights differ", (1, 2): UNFINISHED},  # torch 1.7 goes on in silence
     "skipped_batch": {(1, 0): WAITS_IN_VAIN, (2, 3): "returning None in distributed training is not supported"},
     "model_to_device": {(1, 0): "Tensors must be CUDA and dense"},
     "spawn_memory": {(1, 0): "the weights are .* from those of one process|the ranks' weights differ"},

@@ -76,10 +76,6 @@ class Draw:
         self._begun = first, items, numbers_in(self._sampler)
         return first
 
-    @property
-    def has_begun(self) -> bool:
-        return self._begun is not None
-
     def next_pass(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
         self._note(self.change, "dealing")

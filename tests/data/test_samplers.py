@@ -453,6 +453,7 @@ def _generated(number):
 
 
 @pytest.mark.parametrize("number", range(*map(int, os.environ.get("GENERATED_LOADERS", "0:8").split(":"))))
+@pytest.mark.slow
 def test_a_generated_loader_against_one_device(number):
     make_loader, count, batch_size, drop_last = _generated(number)
     seen = sorted(orders(run(job_of(lambda: make_loader(0)), count))[0])
@@ -583,6 +584,7 @@ def shapes_and_repeats(batches_of_ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.slow
 def test_any_sampler_has_the_shapes_and_repeats_of_a_distributed_sampler_and_one_pass_an_epoch(ranks):
     dice = random.Random(ranks)
     # With `drop_last`, each rank has at least one batch, since Lightning refuses an empty loader.

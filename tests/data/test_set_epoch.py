@@ -99,6 +99,7 @@ def test_a_second_fit_starts_at_its_own_first_epoch():
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("saves_in_last_step", [False, True])
+@pytest.mark.slow
 def test_a_resumed_fit_goes_on_with_the_order_of_an_unbroken_one(workers, saves_in_last_step):
     if saves_in_last_step and LIGHTNING < (2, 5):
         pytest.skip("Lightning repeats or splits that epoch")

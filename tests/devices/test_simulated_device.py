@@ -127,6 +127,7 @@ class PartlyFrozen(programs.Healthy):
         self.stem.requires_grad_(False)
 
 
+@pytest.mark.slow
 def test_a_healthy_step_adds_no_host_synchronisation():
     healthy = [Strict, FindsUnused, programs.Accumulating, BucketViews, programs.HarmlessFunction, PartlyFrozen]
 

@@ -54,6 +54,7 @@ def break_every_method(kind):
 
 
 @pytest.mark.parametrize("kind", CHECKS)
+@pytest.mark.slow
 def test_a_check_that_raises_on_one_rank_is_not_checked(kind, monkeypatch):
     code = CHECKS[kind]
     if issubclass(kind, GatherCheck) and LIGHTNING < (1, 2):

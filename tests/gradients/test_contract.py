@@ -12,6 +12,7 @@ def test_matches_the_reference(name):
 
 
 @pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.slow
 def test_stock_fails_in_its_particular_way(name):
     expected = STOCK_FAULTS[name]
     assert outcome(getattr(programs, name), mode="off") in (expected if isinstance(expected, tuple) else [expected])

@@ -132,6 +132,7 @@ def test_a_compiled_module(program):
 
 
 @needs_compile
+@pytest.mark.slow
 def test_a_compiled_plain_wrapper():
     class Compiled(programs.Ppo):
         ddp = (*programs.FIND_UNUSED, USUAL_BUCKETS)

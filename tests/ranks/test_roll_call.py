@@ -147,6 +147,7 @@ def test_what_only_one_rank_finds_odd_leaves_all_stock():
         assert "cannot serve this wrapper: on rank 1, DistributedDataParallel overrides forward" in rank.error
 
 
+@pytest.mark.slow
 def test_five_ranks():
     for program in (programs.LayerDrop, programs.NoneOnOneRank, programs.BareBackward):
         assert_right(type("OnFive", (program,), {"ranks": 5}))
