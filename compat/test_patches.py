@@ -93,6 +93,12 @@ def test_rebuild_buckets_also_takes_in_a_layer_that_is_unfrozen():
         assert_right(Unfreezing)
 
 
+@pytest.mark.edge
+def test_a_healthy_job_ends_on_stocks_bits():
+    with settings():
+        assert_right(JOBS["healthy"])
+
+
 def assert_not_needed(name):
     # That job shares the weights by hand. `test_default_trainer.py` shows that real spawned ranks end on stock's bits.
     if name != "spawn_memory":

@@ -116,8 +116,10 @@ def _sampler_of_rank(request: LoaderRequest, loader: Any, stock: Any) -> Any:
         return DealtSampler(draw, 0, 1, 1, pads=False)
     # Any samples of a random draw make a batch that one device could have had, so stock's shuffle does no harm.
     if is_wrapper and not draw.is_endless and (is_random or not request.is_training):
-        # Its seed is that of `seed_everything`, so ranks whose states differ may shuffle differently too.
-        stock.dataset, stock.shuffle = draw, stock.shuffle and not draw.differing
+        stock.dataset, ranks = draw, ranks_at_loader_setup(request.trainer)
+        if ranks and stock.shuffle and not ranks.are_equal(stock.seed):  # which is that of `seed_everything`
+            stock.shuffle = False
+            draw.change = "would have been reshuffled by each rank's own seed, which loses samples. It kept its order"
         return stock
     run_length = (loader.batch_size or 1) if request.is_training else 1
     fate = "reshuffled" if is_wrapper else "refused or replaced"

@@ -114,6 +114,26 @@ def test_a_loader_that_is_right_on_stock_keeps_its_order(name):
     assert run(job) == run(job, mode="off")
 
 
+def shuffled_by_a_seeded_generator():
+    return DataLoader(SAMPLES, 2, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+
+def test_a_seeded_generator_keeps_stocks_order_on_ranks_whose_global_states_differ():
+    job = job_of(shuffled_by_a_seeded_generator, epochs=2)
+    assert run(job) == run(job, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 7), reason="stock refuses this sampler")
+def test_no_sample_is_lost_if_seed_everything_differs_by_rank():
+    def make_loader():
+        pl.seed_everything(rank())
+        return DataLoader(SAMPLES, 2, sampler=PERMUTATIONS["own generator"]())
+
+    job = job_of(make_loader)
+    assert sorted(orders(run(job, mode="off"))[0]) != SAMPLES
+    assert sorted(orders(run(job))[0]) == SAMPLES
+
+
 BATCHES = [[0, 1, 2], [3], [4, 5], [6, 7, 8, 9], [10], [11, 12]]
 
 
