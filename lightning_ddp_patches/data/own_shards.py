@@ -75,7 +75,7 @@ def _holds_rank(sampler: Any, rank: int) -> bool:
 
 
 def _looks_distributed(sampler: Any, size: int) -> bool:
-    """Return True for one like timm's RepeatAugSampler, which gives as many ranks as it has repeats the same shard."""
+    """Return True if it has a DistributedSampler's `rank` and `num_replicas`. That is a guess, so it only warns."""
     fields = fields_of(sampler)
     return "rank" in fields and type(fields.get("num_replicas")) is int and fields["num_replicas"] == size
 

@@ -114,7 +114,7 @@ class SetEpoch(Patch):
         if hasattr(sampler, "__weakref__") and isinstance(sampler, Hashable):
             _ever_told.add(sampler)
 
-    # The early iterator, from Lightning 2.1.
+    # A loader's set-up, where its first draw may come. From Lightning 2.1 its iterator is made there.
 
     def _prepare(self, request: LoaderRequest, loader: Any) -> Any:
         fit = self.fit

@@ -73,7 +73,7 @@ def test_a_check_that_raises_on_one_rank_is_not_checked(kind, monkeypatch):
     notes = run(Broken, mode="audit")
     assert [each["weights"] for each in notes] == [each["weights"] for each in run(Sound, mode="off")]
     verdict = notes[0]["verdict"]
-    assert "which raised ValueError('cannot read this') on rank " in verdict["not_checked"][code]
+    assert "which raised ValueError('cannot read this') on rank 1" in verdict["not_checked"][code]
     assert code not in verdict["checked"]
     assert code == "weights-differ" or "weights-differ" in verdict["checked"]
 

@@ -34,6 +34,7 @@ class EarlyLength(Job):
         else:
             self.trainer.reset_train_dataloader(self)
         self.notes["batches"] = self.trainer.num_training_batches
+        self.notes["device"] = self.net[0].weight.device.type
         raise Measured
 
     def run(self) -> None:
@@ -48,3 +49,5 @@ class EarlyLength(Job):
     def check(self, notes: Notes) -> None:
         for of_rank in notes:
             expect("the number of batches", of_rank["batches"], len(self.train_dataloader()) // self.layout.size)
+            if (1, 5) <= release(self.lightning) < (1, 8):  # the others have no need to move it yet
+                expect("the model's device", of_rank["device"], "cuda" if self.layout.on_gpu else "meta")
