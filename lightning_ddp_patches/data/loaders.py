@@ -6,8 +6,9 @@ import contextlib
 import copy
 import operator
 import pickle
+from collections.abc import Hashable, Iterator, Mapping
 from types import MemberDescriptorType
-from typing import Any, Hashable, Iterator, Mapping
+from typing import Any
 
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler
@@ -43,7 +44,8 @@ def _may_hold_loaders(value: Any) -> bool:
 def fields_of(holder: Any) -> dict[str, Any]:
     """Return an object's attributes, whether they are in its `__dict__` or in slots."""
     fields = dict(getattr(holder, "__dict__", {}))
-    for base in type(holder).__mro__ if hasattr(type(holder), "__slots__") else ():
+    with_slots = [base for base in type(holder).__mro__ if vars(base).get("__slots__")]
+    for base in with_slots:
         for name, member in vars(base).items():
             if isinstance(member, MemberDescriptorType) and hasattr(holder, name):
                 fields[name] = getattr(holder, name)

@@ -13,7 +13,6 @@ from typing import Any
 from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.versions import Releases
-from ..releases.pytorch import never_compiled
 from .faults import Fault
 
 
@@ -24,7 +23,7 @@ class AutomaticBackward(Patch):
 
     @override
     def on_fit_start(self) -> None:
-        self.fit.wrap(self.fit.internals.inner_backward, never_compiled(self._backward))
+        self.fit.wrap(self.fit.internals.inner_backward, self._backward)
 
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         averager = self.fit.averager

@@ -26,7 +26,7 @@ _STARTS_A_BACKWARD = {"backward", "run_backward"}
 class Holding:
     def __init__(self, ranks: Ranks, holds_all: bool) -> None:
         self.holds_all = holds_all
-        self.live_suspects: weakref.WeakSet[Any] = weakref.WeakSet()  # nodes that may re-enter, in any graph
+        self.live_suspects: set[weakref.ref[Any]] = set()  # nodes that may re-enter, in any graph
         self._ranks = ranks
         self._is_suspect = {"MarkerBackward": False, "_DDPSinkBackward": False}  # by the name of a node's class
         self._reentrant: set[str] = set()
@@ -42,7 +42,7 @@ class Holding:
             names_backward = not _STARTS_A_BACKWARD.isdisjoint(code.co_names if code else ())
             self._is_suspect[name] = names_backward or not self._has_seen_backward
         if self._is_suspect[name]:
-            self.live_suspects.add(node)
+            self.live_suspects.add(weakref.ref(node, self.live_suspects.discard))
 
     def suspects_in(self, backward: Backward) -> Counter[str]:
         """Count the graph's nodes that may re-enter, by name."""

@@ -20,7 +20,6 @@ from ..fit.patch import Patch
 from ..patching.targets import Target
 from ..patching.versions import Releases
 from ..releases.lightning import Internals, fit_targets
-from ..releases.pytorch import never_compiled
 from .autograd import Backward
 from .faults import Fault
 
@@ -42,7 +41,7 @@ class ManualBackward(Patch):
     @override
     def on_batch_start(self, index: int) -> None:
         if not self.fit.is_automatic:
-            self.fit.wrap(self.fit.internals.inner_backward, never_compiled(self._backward))
+            self.fit.wrap(self.fit.internals.inner_backward, self._backward)
             self.fit.stop_telling(self.on_batch_start)
 
     @override

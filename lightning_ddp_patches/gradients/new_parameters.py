@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import weakref
 from itertools import chain
+from operator import is_
 from typing import TYPE_CHECKING, Any, Iterable
 
 import torch
@@ -23,16 +24,21 @@ class NewParameters:
         self._declined: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._outsiders: list[torch.Tensor] = []  # that no reducer has. Most are frozen
         self._tables: list[Any] = []  # live views of each module's parameters and children, if no optimizers are known
-        self._last_seen: list[int] | None = None
+        self._last_seen: list[Any] | None = None  # all that those or the optimizers held
         # With optimizers to go by, a module that is attached later and that none of them holds is no part of the job.
         self._at_start = weakref.WeakValueDictionary({id(one): one for one in averager.ddp.module.parameters()})
 
     def find(self) -> list[torch.Tensor]:
         optimizers = self._averager.owner.optimizers()
-        holders = self._tables if optimizers is None else map(parameters_of, optimizers)
-        if list(map(id, chain.from_iterable(holders))) != self._last_seen:
+        seen: list[Any] = []
+        if optimizers is None:
+            seen.extend(chain.from_iterable(self._tables))
+        for optimizer in optimizers or ():
+            for group in optimizer.param_groups:
+                seen.extend(group["params"])
+        if self._last_seen is None or len(seen) != len(self._last_seen) or not all(map(is_, seen, self._last_seen)):
             self._look_again(optimizers)
-        return list(filter(requires_grad, self._outsiders))
+        return list(filter(requires_grad, self._outsiders)) if self._outsiders else []
 
     def decline(self, parameters: Iterable[torch.Tensor]) -> None:
         """Take these for each rank's own from now on."""
@@ -48,11 +54,11 @@ class NewParameters:
         ignored = set(map(id, ddp.module.parameters())).difference(map(id, in_module))
         if optimizers is None:
             self._tables = [table.values() for one in ddp.module.modules() for table in (one._parameters, one._modules)]
-            candidates, self._last_seen = in_module, list(map(id, chain.from_iterable(self._tables)))
+            candidates, self._last_seen = in_module, list(chain.from_iterable(self._tables))
         else:
             optimized = list(chain.from_iterable(map(parameters_of, optimizers)))
             candidates = [*(parameter for parameter in in_module if id(parameter) in self._at_start), *optimized]
-            self._last_seen = list(map(id, optimized))
+            self._last_seen = optimized
         known = {*self._averager.reducer_of, *self._declined, *ignored}
         outsiders = {id(parameter): parameter for parameter in candidates if id(parameter) not in known}
         self._outsiders = list(filter(can_have_gradient, outsiders.values()))

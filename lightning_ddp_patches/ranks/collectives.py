@@ -12,6 +12,9 @@ from typing import Any, Sequence, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..releases.pytorch import is_gloo
+from .direct_all_reduce import MOST_NUMBERS, MOST_RANKS, DirectAllReduce
+
 _Value = TypeVar("_Value")
 _DIGEST_BYTES = 6  # so that a float64 holds a digest exactly
 
@@ -28,6 +31,7 @@ class Ranks:
         self.group, self.device = group, device
         self.rank: int = group.rank()
         self.size: int = group.size()
+        self._can_send_directly = device.type == "cpu" and 1 < self.size <= MOST_RANKS and is_gloo(group)
         # If gloo's thread were the last to hold a tensor, it would enter Python to free it. A loader worker that is
         # forked at that moment never starts.
         self._kept_alive: deque[Any] = deque(maxlen=4)
@@ -77,10 +81,18 @@ class Ranks:
     def all_reduce(self, tensor: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """Return the reduced tensor, on the group's device. A contiguous one that is there is reduced in place."""
         tensor = tensor.to(self.device).contiguous()
-        self.start_all_reduce(tensor, operation).wait()
+        self._start_groups_all_reduce(tensor, operation).wait()
         return tensor
 
-    def start_all_reduce(self, tensor: torch.Tensor, operation: Any) -> Any:
+    def start_all_reduce(self, numbers: torch.Tensor, operation: Any) -> Any:
+        """Start the SUM or the MAX of a row of numbers on the group's device, and return something to `wait` for."""
+        if not (self._can_send_directly and 1 < numbers.numel() <= MOST_NUMBERS):
+            return self._start_groups_all_reduce(numbers, operation)
+        work = DirectAllReduce(self.group, numbers, operation)
+        self._kept_alive.append((work.sent, work.received))
+        return work
+
+    def _start_groups_all_reduce(self, tensor: torch.Tensor, operation: Any) -> Any:
         options = dist.AllreduceOptions()
         options.reduceOp = operation
         self._kept_alive.append(tensor)
@@ -92,6 +104,7 @@ class Ranks:
         return highest == -minus_lowest
 
     def _reduce_numbers(self, numbers: Sequence[float], operation: Any) -> list[float]:
-        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        reduced: list[float] = self.all_reduce(tensor, operation).tolist()
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(self.device)
+        self.start_all_reduce(tensor, operation).wait()
+        reduced: list[float] = tensor.tolist()
         return reduced

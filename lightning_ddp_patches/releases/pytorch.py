@@ -188,6 +188,11 @@ def default_group() -> Any:
     return dist.distributed_c10d._get_default_group()
 
 
+def is_gloo(group: Any) -> bool:
+    """Return True for a group of gloo alone. From torch 2.0 all groups have one class, and a name."""
+    return type(group).__name__ == "ProcessGroupGloo" or (torch_in(Releases("2.0")) and group.name() == "gloo")
+
+
 def store_for_threads() -> Any:
     """Return the job's store, or None. Before torch 1.11 a TCPStore's client has no lock, so we open our own."""
     if not dist.is_initialized():

@@ -7,6 +7,7 @@ from harness.jobs import Job, checkpoints, orders, rank, run, size, variant
 from harness.releases import TORCH
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
+from lightning_ddp_patches.ranks import collectives
 from lightning_ddp_patches.ranks.collectives import Ranks
 from lightning_ddp_patches.ranks.mailbox import Folder
 from lightning_ddp_patches.releases.pytorch import collectives_issued
@@ -17,7 +18,8 @@ class Counted(Job):
 
     def run(self):
         self.sent, self.store_calls = [], []
-        self.count(Ranks, "start_all_reduce", self.sent, lambda tensor, _: tensor.numpy().nbytes)
+        collectives.MOST_RANKS = 1  # as in a large job, whose small all-reduces are the group's own
+        self.count(Ranks, "_start_groups_all_reduce", self.sent, lambda tensor, _: tensor.numpy().nbytes)
         self.count(Ranks, "gather", self.sent, lambda value: len(repr(value)))
         self.count(Folder, "__getattr__", self.store_calls, lambda *_: 0)
         super().run()
@@ -38,8 +40,8 @@ class Steady(Counted):
         return DataLoader(range(80))
 
     def training_step(self, ids, index):
-        collectives = collectives_issued(self.trainer.model.process_group)
-        self.notes["counts"].append((len(self.sent), len(self.store_calls), collectives))
+        issued = collectives_issued(self.trainer.model.process_group)
+        self.notes["counts"].append((len(self.sent), len(self.store_calls), issued))
         self.log("loss", self.loss(ids), on_step=self.on_step, on_epoch=True, sync_dist=True)
         return super().training_step(ids, index)
 
