@@ -21,11 +21,6 @@ nox.options.error_on_missing_interpreters = True
 OLD_AND_NEW = ["1.6", "2.6"]
 SIDE_BY_SIDE = ["--numprocesses=3", "--dist=worksteal"]  # more than two cores, since many tests wait for a late rank
 LIBRARIES = ROOT / "libraries"
-LANES = {  # of about equal length. The last is "newest", which has the rest
-    "old": ("1.0", "1.1", "1.2", "1.3"),
-    "middle": ("1.4", "1.5", "1.6.0", "1.6"),
-    "new": ("1.7", "1.8", "1.9", "2.0"),
-}
 HAVE_THE_WHEEL = set()  # the environments that this run has installed it in
 RESULTS = ROOT / "out" / "matrix"
 
@@ -83,15 +78,13 @@ def in_stack(session, name, *arguments, with_kept_apart=True):
 
 
 def pytest_in(session, name, *arguments):
+    # With more ranks than cores, gloo's thread wakes, takes the core of the thread whose lock it needs, and spins.
+    # Under this policy, which all children inherit, a thread that wakes waits for its turn.
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # The script, not `-m pytest`, which would import the checkout in place of the wheel.
     pytest = str(folder_of(name) / "bin" / "pytest")
     in_stack(session, name, pytest, *arguments, *session.posargs, with_kept_apart=False)
-
-
-def lane_of(name):
-    """CI runs four parts of the matrix side by side. They share no environment."""
-    stack = EDGES.get(name, name)
-    return next((lane for lane, stacks in LANES.items() if stack in stacks), "newest")
 
 
 def on_stacks(names):
@@ -119,8 +112,9 @@ def other_stacks(session):
 
 
 @nox.session(venv_backend="none")
-@nox.parametrize("stack", [nox.param(name, id=name, tags=[lane_of(name)]) for name in [*STACKS, *EDGES]])
+@nox.parametrize("stack", [nox.param(name, id=name, tags=[EDGES.get(name, name)]) for name in [*STACKS, *EDGES]])
 def matrix(session, stack):
+    """`--tags STACK` runs one stack, and the releases that are laid over it."""
     os.environ["MATRIX_RESULTS"] = str(RESULTS / f"{stack}.json")
     pytest_in(session, stack, "compat", *(["-m", "edge"] if stack in EDGES else []))
 

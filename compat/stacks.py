@@ -54,3 +54,12 @@ EDGES = {
     **dict.fromkeys(["2.1.0", "2.2.0"], "2.0"),
     **dict.fromkeys(["2.4.0", "2.5.0"], "2.3"),
 }
+
+
+def longest_first():
+    """Return the stacks in the order in which CI starts them, so that a long one is not left to run alone."""
+    return sorted(STACKS, key=lambda name: (bool(STACKS[name].examples), [*EDGES.values()].count(name), name))[::-1]
+
+
+if __name__ == "__main__":
+    print(*longest_first(), sep="\n")

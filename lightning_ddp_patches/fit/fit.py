@@ -20,7 +20,7 @@ from ..ranks.collectives import Ranks
 from ..releases.lightning import Internals, module_of, world_size_of
 from ..releases.pytorch import default_group
 from .changes import Changes
-from .listener import FitListener, all_of
+from .listener import FitListener, Listeners
 from .run import Run
 
 if TYPE_CHECKING:
@@ -95,8 +95,7 @@ class Fit(Run):
         self.module, self._has_automatic = module_of(trainer), self.find(self.internals.automatic)
         self._find_schedulers = attrgetter(self.internals.log.schedulers)
         self.listeners: list[FitListener] = []  # none until the ranks have met
-        self.tell = FitListener()
-        self._done: set[Callable[..., None]] = set()
+        self.tell = Listeners()  # `fit.tell.on_batch_end()` calls that method of each
         self.meetings: Meetings | None = None
         self.shared_callbacks: set[str] = set()  # the names of the classes, and their bases, that every rank has
         self.hooks_of_any_rank: set[str] = set()  # that the user has written, in a module or a callback
@@ -134,7 +133,7 @@ class Fit(Run):
         self.until_first_batch.undo()
         self.wraps.undo()
         # They hold this fit, and a cycle would hold the model.
-        self.listeners, self.tell, self._done, self.meetings = [], FitListener(), set(), None
+        self.listeners, self.tell, self.meetings = [], Listeners(), None
 
     def connect(self) -> None:
         """Compare what the ranks have, which they do once they know that all of them have the package."""
@@ -158,12 +157,13 @@ class Fit(Run):
 
     def add_listeners(self, *listeners: FitListener) -> None:
         self.listeners += listeners
-        self.tell = all_of(self.listeners, self._done)
+        for listener in listeners:
+            self.tell.add(listener)
 
     def stop_telling(self, *methods: Callable[..., None]) -> None:
         """Stop calling these methods of listeners. Each call shows in a step that is bound by the host."""
-        self._done.update(methods)
-        self.add_listeners()
+        for method in methods:
+            self.tell.remove(method)
 
     def find(self, path: str) -> Any:
         return attrgetter(path)(self.trainer) if path else self.trainer

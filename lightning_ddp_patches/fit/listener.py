@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Callable, Collection, ContextManager, Sequence, cast
+from typing import TYPE_CHECKING, Any, Callable, ContextManager
 
 from ..patching.overriding import override as override
 
@@ -118,13 +118,23 @@ class FitListener:
 MOMENTS = [name for name in vars(FitListener) if name.startswith("on_")]
 
 
-def all_of(listeners: Sequence[FitListener], done: Collection[Callable[..., None]] = ()) -> FitListener:
-    """Return a listener that passes each moment on, in order, to the methods that hear it and are not `done`."""
+class Listeners(FitListener):
+    """Passes each moment on to the listeners that override it, in the order in which they were added."""
 
-    def passing_on(name: str) -> Callable[..., None]:
-        hearing = [listener for listener in listeners if getattr(type(listener), name) is not vars(FitListener)[name]]
-        methods: list[Any] = [getattr(listener, name) for listener in hearing if getattr(listener, name) not in done]
+    def __init__(self) -> None:
+        self._methods: dict[str, list[Any]] = {name: [] for name in MOMENTS}
 
+    def add(self, listener: FitListener) -> None:
+        for name in MOMENTS:
+            if getattr(type(listener), name) is not vars(FitListener)[name]:
+                self._pass_on(name, [*self._methods[name], getattr(listener, name)])
+
+    def remove(self, method: Callable[..., None]) -> None:
+        for name, methods in self._methods.items():
+            if method in methods:
+                self._pass_on(name, [other for other in methods if other != method])
+
+    def _pass_on(self, name: str, methods: list[Any]) -> None:
         def moment(*args: Any) -> None:
             for method in methods:
                 try:
@@ -133,9 +143,6 @@ def all_of(listeners: Sequence[FitListener], done: Collection[Callable[..., None
                     with method.__self__.boundary:
                         raise
 
+        self._methods[name] = methods
         is_direct = len(methods) == 1 and methods[0].__self__.boundary is _NO_BOUNDARY
-        return cast("Callable[..., None]", methods[0]) if is_direct else moment
-
-    everyone = FitListener()
-    vars(everyone).update({name: passing_on(name) for name in MOMENTS})
-    return everyone
+        setattr(self, name, methods[0] if is_direct else moment)

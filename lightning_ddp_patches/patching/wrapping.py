@@ -68,10 +68,12 @@ class Wraps:
         self.replace(owner, name, replacement)
         return replacement
 
-    def wrap_everywhere(self, module: Any, name: str, wrapper: Wrapper, package: str) -> None:
+    def wrap_everywhere(self, owner: Any, name: str, wrapper: Wrapper, package: str) -> None:
         """Wrap a function, and the aliases that the modules of `package` imported by name."""
-        original = getattr(module, name)
-        replacement = self.wrap(module, name, wrapper)
+        original = getattr(owner, name)
+        replacement = self.wrap(owner, name, wrapper)
+        if isinstance(owner, type):  # a method has no aliases
+            return
         for module_name, other in list(sys.modules.items()):
             if module_name.startswith(package + ".") and getattr(other, "__dict__", {}).get(name) is original:
                 self.replace(other, name, replacement)
