@@ -1,5 +1,7 @@
 """The models, and the variants of each that are compared."""
 
+import io
+import sys
 from functools import partial
 from typing import Callable, NamedTuple
 
@@ -7,7 +9,7 @@ import pytorch_lightning as pl
 import torch
 from harness.program import checkpoint
 from harness.programs import Identity
-from harness.releases import rank_trainer
+from harness.releases import rank_trainer, running_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -103,11 +105,16 @@ class ShortEpochs(Narrow):
         self.log("loss", self.training_step(), sync_dist=True)
 
 
-def short_epochs(clock):
+def short_epochs(clock, with_defaults=False):
+    """`with_defaults` keeps the Trainer's logger, checkpoints and progress bar."""
     stopping = pl.callbacks.EarlyStopping("loss", patience=clock.steps, mode="min")
-    trainer = rank_trainer(
-        ddp={"find_unused_parameters": False}, shards=True, max_epochs=clock.steps // 2 + 1, callbacks=[stopping]
-    )
+    arguments = {"max_epochs": clock.steps // 2 + 1, "callbacks": [stopping]}
+    ddp = {"find_unused_parameters": False}
+    if with_defaults:
+        sys.stdout = io.StringIO()  # for the bar
+        trainer = pl.Trainer(**arguments, **running_ranks(ddp))
+    else:
+        trainer = rank_trainer(ddp=ddp, shards=True, **arguments)
     trainer.fit(ShortEpochs(clock, **_small))
 
 
@@ -189,6 +196,7 @@ _narrow_resnet = partial(Narrow, make_layer=Residual, depth=18, shape=(2, 4, 2, 
 _narrow_bert = partial(Narrow, make_layer=lambda: nn.TransformerEncoderLayer(8, 2, 8), depth=12, shape=(4, 2, 8))
 _mostly_frozen = partial(MostlyFrozen, **_narrow_bert.keywords)
 _static = lightning(partial(Transformer, batch=4), static_graph=True)
+_short_epochs_with_defaults = partial(short_epochs, with_defaults=True)
 _tolerant_gan = lightning(Gan, find_unused_parameters=True)
 
 WORKS = {
@@ -206,6 +214,7 @@ WORKS = {
     "host-bert-unused": against_searching_stock(partial(WithUnused, **_narrow_bert.keywords), 8),
     "ten-values": against_strict_stock(partial(TenValues, **_small), steps_per_block=8),
     "short-epochs": Work(20, short_epochs, {"stock": short_epochs}),  # 15 blocks are 150 epochs
+    "short-epochs-defaults": Work(20, _short_epochs_with_defaults, {"stock": _short_epochs_with_defaults}),
     "frozen-3000": against_strict_stock(_mostly_frozen, steps_per_block=8),
     "tiny-1000": against_searching_stock(partial(Tiny, parameters=1000), 6),
     "tiny-10000": against_searching_stock(partial(Tiny, parameters=10000), 1),

@@ -50,7 +50,7 @@ class Guard(FitListener):
 
     @override
     def on_optimizer_stepped(self, optimizer: Any) -> None:
-        if self._fit.has_kept_local and not self._has_synchronised:
+        if self._fit.is_backward_local and not self._has_synchronised:
             self._stand_down("an optimizer steps on gradients that you keep local")
         self._has_stepped = True
 

@@ -111,7 +111,7 @@ class Fit(Run):
         self.is_evaluating = False
         self.calling_hook: str | None = None  # for which Lightning is calling the callbacks
         self.has_shared_step = False  # in this batch: a synchronising backward, or a step on bare gradients
-        self.has_kept_local = False  # the last backward was under `no_sync`
+        self.is_backward_local = False  # the one that is running, or else the last, is under `no_sync`
         self.has_run_out = False  # of this epoch's training data, while other ranks have more
         # See `lockstep.py`.
         self.in_lockstep = self.evaluates_in_lockstep = True

@@ -127,19 +127,22 @@ class Listeners(FitListener):
     def add(self, listener: FitListener) -> None:
         for name in MOMENTS:
             if getattr(type(listener), name) is not vars(FitListener)[name]:
-                self._pass_on(name, [*self._methods[name], getattr(listener, name)])
+                self._set_methods(name, [*self._methods[name], getattr(listener, name)])
 
     def remove(self, method: Callable[..., None]) -> None:
         for name, methods in self._methods.items():
             if method in methods:
-                self._pass_on(name, [other for other in methods if other != method])
+                self._set_methods(name, [other for other in methods if other != method])
 
-    def _pass_on(self, name: str, methods: list[Any]) -> None:
+    def _set_methods(self, name: str, methods: list[Any]) -> None:
+        """Have a moment call these. A call that is under way keeps its old list."""
+
         def moment(*args: Any) -> None:
             for method in methods:
                 try:
                     method(*args)
                 except Exception:
+                    # A check's boundary swallows the error. Entering it only now keeps a step cheap.
                     with method.__self__.boundary:
                         raise
 

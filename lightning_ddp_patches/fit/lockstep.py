@@ -83,7 +83,7 @@ class Lockstep(FitListener):
 
     @override
     def on_optimizer_stepped(self, optimizer: Any) -> None:
-        if self._may_be_uneven and not self._has_synchronised and self._fit.has_kept_local:
+        if self._may_be_uneven and not self._has_synchronised and self._fit.is_backward_local:
             self._let_drift()  # as in local SGD
 
     @override
@@ -94,7 +94,7 @@ class Lockstep(FitListener):
             and fit.batch_index is not None
             and fit.batch_index + 1 >= fit.trainer.accumulate_grad_batches
         ):
-            if self._may_be_uneven and not self._has_synchronised and fit.has_kept_local:
+            if self._may_be_uneven and not self._has_synchronised and fit.is_backward_local:
                 self._let_drift()
             fit.stop_telling(self.on_batch_end)
 

@@ -78,8 +78,10 @@ class Meetings(FitListener):
             self._notices.send(vars(notice).values())
             self._has_sent_after_batch = self._is_unheard = True
             self._has_waited = bool(notice.waits)
-            if notice.waits and Notice(*self._notices.read()[1]).waits:
-                self.catch_up()
+            if notice.waits:
+                _, lowest = self._notices.read()
+                if Notice(*lowest).waits:  # all ranks wait, so all can hear it now
+                    self.catch_up()
         if self._has_waited and self._is_unheard:
             fit.tell.on_notice_unheard()
         return result

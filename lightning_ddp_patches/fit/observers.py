@@ -103,17 +103,17 @@ class BackwardObserver(FitListener):
     @override
     def on_local_backward(self) -> None:
         if not self._fit.is_automatic:
-            self._fit.has_kept_local = not self._fit.wrapper.require_backward_grad_sync
+            self._fit.is_backward_local = not self._fit.wrapper.require_backward_grad_sync
 
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fit = self._fit
         if fit.averager and fit.is_automatic:  # there `forward` has decided, whatever the flag says now
-            fit.has_kept_local = not (fit.averager.has_step_requested or fit.has_shared_step)
+            fit.is_backward_local = not (fit.averager.has_step_requested_arming or fit.has_shared_step)
         else:
-            fit.has_kept_local = not getattr(fit.wrapper, "require_backward_grad_sync", True)
-        if fit.averager is None:  # which can tell an inner loop's backward from one that synchronises
-            fit.has_shared_step |= not fit.has_kept_local
-        fit.tell.on_backward_start(fit.has_kept_local)
+            fit.is_backward_local = not getattr(fit.wrapper, "require_backward_grad_sync", True)
+        if fit.averager is None:  # an averager sets this itself, and not for an inner loop's backward
+            fit.has_shared_step |= not fit.is_backward_local
+        fit.tell.on_backward_start(fit.is_backward_local)
         if args and isinstance(args[0], torch.Tensor):
             fit.tell.on_loss(args[0])
         return wrapped(*args, **kwargs)

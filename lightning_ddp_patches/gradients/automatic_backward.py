@@ -27,18 +27,18 @@ class AutomaticBackward(Patch):
 
     def _backward(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         averager = self.fit.averager
-        if averager is None or not averager.has_step_requested:  # as on stock, `forward` has decided
+        if averager is None or not averager.has_step_requested_arming:  # as on stock, `forward` has decided
             return wrapped(*args, **kwargs)
-        reductions, averager.is_due = averager.reductions, True
+        reductions, averager.is_in_synchronising_backward = averager.reductions, True
         try:
             result = wrapped(*args, **kwargs)
         finally:
-            averager.is_due = False
+            averager.is_in_synchronising_backward = False
         if averager.reductions == reductions:
             averager.refuse_retry()  # the module's `backward` hook may have swallowed an error
             had_local_gradients = bool(averager.local)
             if averager.average_now(has_loss=False) or had_local_gradients:
                 averager.owner.note_fault(Fault.NO_GRADIENT)
             else:  # the hook may have put the backward off on every rank, and stock would still average it
-                averager.is_requested = True
+                averager.is_arming_requested = True
         return result

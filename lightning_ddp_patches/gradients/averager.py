@@ -73,16 +73,16 @@ class Averager:
         self.rebuilder: Rebuilder | None = None
         self.thread = threading.get_ident()  # backwards of other threads are not the job's
         self.reductions = 0  # that have ended
-        self.is_due = False  # inside one of Lightning's backwards that synchronises
-        self.is_requested = False  # stock would have armed its reducer
+        self.is_in_synchronising_backward = False  # of Lightning's
+        self.is_arming_requested = False  # stock would have armed its reducer
         self.may_arm_in_forward = False  # the job has one optimizer, and the reducer that the wrapper was built with
         self.is_in_training_step = False  # an automatic one
-        self.has_step_requested = False  # the last such step's `forward` would have armed it
+        self.has_step_requested_arming = False  # the last such step's `forward` would have armed it
         self.local: set[int] = set()  # ids of parameters that have got a gradient since they were last averaged
         self.stock_finds_unused: bool = ddp.find_unused_parameters
         self.was_static = is_static(ddp)
         self._awaited: list[torch.Tensor] = []  # by the armed reducer, though its search may not find them
-        self._is_reached = False  # by the last backward, as far as its graph shows
+        self._reaches_reducer = False  # the last backward does, as far as its graph shows
         self.has_failed = False
         self.reducers: list[Reducer] = []
         self.use([Reducer(ddp, parameters, set(map(id, sparse_tables(ddp.module))))])
@@ -113,7 +113,7 @@ class Averager:
 
         The reducer cannot be disarmed, so arming waits for the backward itself if that may have to be held.
         """
-        self.is_requested = True
+        self.is_arming_requested = True
         may_be_held = self.holding.holds_all or self.holding.live_suspects or (self.rebuilder and self.rebuilder.moved)
         if self.may_arm_in_forward and self.is_in_training_step and not may_be_held:
             self._arm(self.reducers[0], outputs)
@@ -135,12 +135,13 @@ class Averager:
         return self._finish(self._vote(parameters), None, [], has_loss)
 
     def _on_backward(self, backward: Backward) -> Callable[[], Any] | None:
+        """Decide whether this backward is empty, local, overlapped or held, and return what to call after it."""
         if backward.thread != self.thread:
             return None
         suspects = self.holding.suspects_in(backward) if self.holding.live_suspects else None
-        self._is_reached = backward.reaches(self.reducer_of)
-        reaches = self._is_reached or bool(self.rebuilder and self.rebuilder.reaches_new(backward))
-        if not (reaches or suspects):
+        self._reaches_reducer = backward.reaches(self.reducer_of)
+        reaches_parameter = self._reaches_reducer or bool(self.rebuilder and self.rebuilder.reaches_new(backward))
+        if not (reaches_parameter or suspects):
             return partial(self.owner.after_empty_backward, backward)
         is_armed = self.reducers[0].is_armed
         if not (is_armed or self.owner.synchronises()):
@@ -150,7 +151,7 @@ class Averager:
         backward.cleanups.append(partial(self._note_error, backward))
         if is_armed or not self._must_hold(backward, suspects):
             return self._overlap(backward, is_hidden=bool(suspects))
-        return self._hold(backward, suspects or Counter(), reaches)
+        return self._hold(backward, suspects or Counter(), reaches_parameter)
 
     def _must_hold(self, backward: Backward, suspects: Counter[str] | None) -> bool:
         return self.holding.must_hold(backward, suspects) or bool(self.rebuilder and self.rebuilder.moved)
@@ -193,7 +194,7 @@ class Averager:
             self.holding.learn_from_surprise(backward)
         self._finish(reducers, backward, [])
 
-    def _hold(self, backward: Backward, suspects: Counter[str], reaches: bool) -> Callable[[], None]:
+    def _hold(self, backward: Backward, suspects: Counter[str], reaches_parameter: bool) -> Callable[[], None]:
         arrivals: list[torch.Tensor] = []
         newcomers = self.rebuilder.new_parameters.find() if self.rebuilder else []
         backward.cleanups.append(record_arrivals([*self.parameters, *newcomers], arrivals))
@@ -201,7 +202,7 @@ class Averager:
         backward.cleanups.append(lambda: collectives.append(collectives_issued(self.ranks.group)))
 
         def finish() -> None:
-            if not (reaches or arrivals):  # the graph hid none of our parameters after all
+            if not (reaches_parameter or arrivals):  # the graph hid none of our parameters after all
                 self.owner.after_empty_backward(backward)
                 return
             is_safe = each_got_one(self.reducer_of, arrivals)
@@ -215,7 +216,8 @@ class Averager:
         return finish
 
     def _begin(self, backward: Backward | None = None, arrivals: list[torch.Tensor] | None = None) -> None:
-        self.is_requested = False
+        """Tell the owner that a reduction is due, and sign it if this rank wants new reducers."""
+        self.is_arming_requested = False
         self.owner.before_reduction()
         if self.rebuilder and self.rebuilder.wants_to_rebuild(backward, arrivals):
             self.signatures.sign(self.reductions)
@@ -246,12 +248,14 @@ class Averager:
     def _finish(
         self, reducers: list[Reducer], backward: Backward | None, arrivals: list[torch.Tensor], has_loss: bool = True
     ) -> bool:
+        """End each reducer's reduction, and return False if no rank had a loss."""
         lacking: list[torch.Tensor] = []
         for reducer in reducers:
-            is_finished = reducer.is_finished()
-            if not (is_finished and reducer.is_armed and backward and self._has_begun(reducer, backward)):
+            is_idle = reducer.is_finished()  # as it also is if no gradient has reached it
+            has_reduced = is_idle and reducer.is_armed and backward and self._has_begun(reducer, backward)
+            if not has_reduced:
                 with torch.autograd.profiler.record_function("lightning_ddp_patches::finish_reduction"):
-                    lacking += self._complete(reducer, is_finished, backward, arrivals)
+                    lacking += self._complete(reducer, is_idle, backward, arrivals)
             reducer.end_reduction()
             if self.local:
                 postponed = self.local.difference(map(id, self._local_parameters()))
@@ -263,7 +267,7 @@ class Averager:
             self._after_first_reduction()
         if self.signatures.signed == reduction:
             have_all_signed = self.signatures.have_all_signed(reduction)
-            has_loss = self._compare(lacking, has_loss) if have_all_signed else True
+            has_loss = self._drop_gradients_no_rank_had(lacking, has_loss) if have_all_signed else True
             if self.rebuilder:
                 self.rebuilder.after_signing(have_all_signed)
         self.owner.after_reduction()
@@ -279,17 +283,17 @@ class Averager:
             self.rebuilder.rebuild(self.parameters)
 
     def _has_begun(self, reducer: Reducer, backward: Backward) -> bool:
-        """Return True if the backward has reached the reducer, which otherwise also says that it has finished."""
+        """Return True if the backward has given the reducer a gradient."""
         if backward.has_reentered:
             return True
-        return self._is_reached if len(self.reducers) == 1 else backward.reaches(reducer.ids)
+        return self._reaches_reducer if len(self.reducers) == 1 else backward.reaches(reducer.ids)
 
     def _complete(
-        self, reducer: Reducer, is_finished: bool, backward: Backward | None, arrivals: list[torch.Tensor]
+        self, reducer: Reducer, is_idle: bool, backward: Backward | None, arrivals: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         """Hand the reducer what it still waits for, and return the parameters that had no gradient on this rank."""
         reached = {*map(id, arrivals), *map(id, backward.leaves())} if backward else set()
-        if is_finished:
+        if is_idle:
             marked = reducer.to_feed(arrivals)
         else:
             expected = self._awaited if reducer.finds_unused else reducer.parameters
@@ -299,17 +303,17 @@ class Averager:
         lacking = [parameter for parameter in unreached if parameter.grad is None and id(parameter) in reducer.ids]
         if backward and unreached and not reducer.finds_unused:
             if not self.rebuilder:  # so the reducer stays unfinished, and torch raises as on stock
-                if is_finished:
+                if is_idle:
                     reducer.feed([parameter for parameter in marked if id(parameter) in reached])
                 return []
             self.rebuilder.note_unused(unreached)
             self.signatures.sign(self.reductions)
-        elif unreached and not is_finished:
+        elif unreached and not is_idle:
             self.owner.note_fault(Fault.LOCAL if self.local else Fault.UNUSED, unreached)
         if lacking:
             self.signatures.sign(self.reductions)
 
-        if is_finished:
+        if is_idle:
             reducer.feed(marked)
         elif backward and backward.has_reentered:
             self.holding.learn_from_surprise(backward)
@@ -320,7 +324,7 @@ class Averager:
             raise RuntimeError("torch's reducer is unfinished although every parameter has been marked.")
         return lacking
 
-    def _compare(self, lacking: list[torch.Tensor], has_loss: bool) -> bool:
+    def _drop_gradients_no_rank_had(self, lacking: list[torch.Tensor], has_loss: bool) -> bool:
         """Leave None each gradient that no rank had, and return whether any rank had a loss. All ranks are here."""
         lacked = set(map(id, lacking))
         votes = self.ranks.highest([has_loss, *(id(parameter) not in lacked for parameter in self.parameters)])

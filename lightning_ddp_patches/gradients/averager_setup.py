@@ -40,7 +40,7 @@ class LightningOwner(Owner):
     def synchronises(self) -> bool:
         # A user who calls the wrapper directly, say for a second pass in `optimizer_step`, gets an average from stock.
         averager = self._fit.averager
-        return bool(averager and (averager.is_due or averager.is_requested))
+        return bool(averager and (averager.is_in_synchronising_backward or averager.is_arming_requested))
 
     @override
     def optimizers(self) -> list[Any]:
@@ -193,13 +193,13 @@ class AveragerSetup(FitListener):
         assert averager, "this is wrapped only while there is one"
         if averager.has_failed:
             averager.refuse_retry()
-        averager.is_requested, averager.is_in_training_step = False, is_automatic
+        averager.is_arming_requested, averager.is_in_training_step = False, is_automatic
         try:
             return wrapped(*args, **kwargs)
         finally:
             averager.is_in_training_step = False
-            averager.is_requested &= is_automatic  # Lightning 1.0 and 1.1 arm after a manual step too
-            averager.has_step_requested = averager.is_requested
+            averager.is_arming_requested &= is_automatic  # Lightning 1.0 and 1.1 arm after a manual step too
+            averager.has_step_requested_arming = averager.is_arming_requested
 
     def _uninstall(self) -> None:
         fit = self._fit

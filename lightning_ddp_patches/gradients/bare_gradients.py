@@ -69,7 +69,7 @@ class BareGradients(FitListener):
     @override
     def on_gradients_due(self, optimizer: Any) -> None:
         fit, averager = self._fit, self._fit.averager
-        if averager is None or fit.has_kept_local or not averager.ddp.require_backward_grad_sync:
+        if averager is None or fit.is_backward_local or not averager.ddp.require_backward_grad_sync:
             return  # a step on gradients that the user keeps local is never a proof
         newcomers = averager.rebuilder.new_parameters.find() if self._is_proven and averager.rebuilder else []
         known = {*averager.reducer_of, *map(id, newcomers)} if newcomers else averager.reducer_of

@@ -56,13 +56,13 @@ class ManualBackward(Patch):
         fit, averager = self.fit, self.fit.averager
         if averager is None or fit.is_automatic:
             return wrapped(*args, **kwargs)
-        averager.is_due = averager.ddp.require_backward_grad_sync
-        if averager.is_due and not fit.internals.averages_manual_backward:
+        averager.is_in_synchronising_backward = averager.ddp.require_backward_grad_sync
+        if averager.is_in_synchronising_backward and not fit.internals.averages_manual_backward:
             self.note_change("each manual_backward was averaged, where this Lightning trains different models")
         try:
             return wrapped(*args, **kwargs)
         finally:
-            averager.is_due = averager.is_requested = False
+            averager.is_in_synchronising_backward = averager.is_arming_requested = False
 
     @override
     def on_empty_backward(self, backward: Backward) -> None:
@@ -70,9 +70,9 @@ class ManualBackward(Patch):
         fit, averager = self.fit, self.fit.averager
         if averager is None or fit.is_automatic:
             return
-        if not averager.is_due and fit.has_kept_local and _is_placeholder(backward):
-            fit.has_kept_local = not averager.ddp.require_backward_grad_sync  # as on the ranks that had a loss
-        elif averager.is_due and _is_placeholder(backward):
+        if not averager.is_in_synchronising_backward and fit.is_backward_local and _is_placeholder(backward):
+            fit.is_backward_local = not averager.ddp.require_backward_grad_sync  # as on the ranks that had a loss
+        elif averager.is_in_synchronising_backward and _is_placeholder(backward):
             had_local_gradients = bool(averager.local)
             if averager.average_now(has_loss=False) or had_local_gradients:
                 averager.owner.note_fault(Fault.NO_GRADIENT)

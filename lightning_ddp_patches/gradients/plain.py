@@ -51,7 +51,7 @@ class PlainOwner(Owner):
     @override
     def synchronises(self) -> bool:
         if not self.serves_every_backward:
-            return self.averager.is_requested
+            return self.averager.is_arming_requested
         if self.is_superseded:
             return False
         # As on stock, `no_sync` counts as it stood at `forward`. With no `forward`, it counts as it stands.

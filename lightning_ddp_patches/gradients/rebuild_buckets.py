@@ -71,12 +71,15 @@ class Rebuilder:
 
     def reaches_new(self, backward: Backward) -> bool:
         """Return True if a backward that all ranks may be running reaches a parameter that no reducer has yet."""
-        is_asked_for = self._averager.is_requested or self._averager.owner.optimizers() is not None
+        is_asked_for = self._averager.is_arming_requested or self._averager.owner.optimizers() is not None
         newcomers = self.new_parameters.find() if is_asked_for else []
         return bool(newcomers) and backward.reaches(set(map(id, newcomers)))
 
     def wants_to_rebuild(self, backward: Backward | None, arrivals: list[torch.Tensor] | None) -> bool:
-        """Look before a reduction. `arrivals` are those of a backward that was held."""
+        """Return True if this rank is to sign for new reducers. After a cast, all ranks rebuild here at once.
+
+        `arrivals` are those of a backward that was held.
+        """
         averager = self._averager
         if self.moved and any(averager.reducer_of[key].is_cast(parameter) for key, parameter in self.moved.items()):
             # No gradient of the new type fits the old buckets. A model cannot be cast on only some ranks.

@@ -61,16 +61,16 @@ class SkippedBatch(Patch):
         if not (is_ours and averager and args and (args[0] is None or args[0] is _NONE)):
             return wrapped(*args, **kwargs)
         has_accumulated = self._has_accumulated
-        placeholder = self._take_part(averager) if averager.has_step_requested else None
+        placeholder = self._take_part(averager) if averager.has_step_requested_arming else None
         if placeholder is not None:
             self._note("Stock would have crashed or hung. It counted as zero")
         elif args[0] is _NONE:
             self._note("This Lightning would have raised. The batch was skipped")
-        elif has_accumulated and averager.has_step_requested:
+        elif has_accumulated and averager.has_step_requested_arming:
             self._note("Stock would have stepped on each rank's own accumulated gradients. They were averaged")
         if placeholder is None:
             return wrapped(None, *args[1:], **kwargs)
-        averager.has_step_requested = False
+        averager.has_step_requested_arming = False
         processed = wrapped(placeholder, *args[1:], **kwargs)
         self._placeholders.append(processed)
         return processed

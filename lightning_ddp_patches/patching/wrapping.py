@@ -74,9 +74,11 @@ class Wraps:
         replacement = self.wrap(owner, name, wrapper)
         if isinstance(owner, type):  # a method has no aliases
             return
-        for module_name, other in list(sys.modules.items()):
-            if module_name.startswith(package + ".") and getattr(other, "__dict__", {}).get(name) is original:
-                self.replace(other, name, replacement)
+        prefix = package + "."
+        modules = [sys.modules.get(module_name) for module_name in list(sys.modules) if module_name.startswith(prefix)]
+        for module in modules:
+            if getattr(module, "__dict__", {}).get(name) is original:
+                self.replace(module, name, replacement)
 
     def wrap_stateful(self, instance: Any, name: str, wrapper: Wrapper) -> None:
         """Wrap a method of an object whose `state_dict` may be its `__dict__`, as a scheduler's is."""

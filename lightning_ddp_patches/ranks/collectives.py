@@ -81,18 +81,21 @@ class Ranks:
     def all_reduce(self, tensor: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """Return the reduced tensor, on the group's device. A contiguous one that is there is reduced in place."""
         tensor = tensor.to(self.device).contiguous()
-        self._start_groups_all_reduce(tensor, operation).wait()
+        self._start_all_reduce(tensor, operation).wait()
         return tensor
 
-    def start_all_reduce(self, numbers: torch.Tensor, operation: Any) -> Any:
-        """Start the SUM or the MAX of a row of numbers on the group's device, and return something to `wait` for."""
-        if not (self._can_send_directly and 1 < numbers.numel() <= MOST_NUMBERS):
-            return self._start_groups_all_reduce(numbers, operation)
+    def start_reducing_numbers(self, numbers: torch.Tensor, operation: Any) -> Any:
+        """Start the SUM or the MAX of a row of numbers on the group's device, and return something to `wait` for.
+
+        It pairs only with another call of this method, and not with `all_reduce`.
+        """
+        if not (self._can_send_directly and 1 < numbers.numel() <= MOST_NUMBERS):  # gloo is quick with one number
+            return self._start_all_reduce(numbers, operation)
         work = DirectAllReduce(self.group, numbers, operation)
         self._kept_alive.append((work.sent, work.received))
         return work
 
-    def _start_groups_all_reduce(self, tensor: torch.Tensor, operation: Any) -> Any:
+    def _start_all_reduce(self, tensor: torch.Tensor, operation: Any) -> Any:
         options = dist.AllreduceOptions()
         options.reduceOp = operation
         self._kept_alive.append(tensor)
@@ -105,6 +108,6 @@ class Ranks:
 
     def _reduce_numbers(self, numbers: Sequence[float], operation: Any) -> list[float]:
         tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(self.device)
-        self.start_all_reduce(tensor, operation).wait()
+        self.start_reducing_numbers(tensor, operation).wait()
         reduced: list[float] = tensor.tolist()
         return reduced

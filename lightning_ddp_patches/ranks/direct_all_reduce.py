@@ -6,6 +6,7 @@ Here each rank sends its numbers straight to every other, and all reduce them in
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -20,12 +21,13 @@ class DirectAllReduce:
     """Starts a SUM or a MAX. As with torch's `Work`, the tensor holds the result once `wait` has returned."""
 
     def __init__(self, group: Any, tensor: torch.Tensor, operation: Any) -> None:
-        self._tensor, self._operation = tensor, operation
+        assert operation in (dist.ReduceOp.SUM, dist.ReduceOp.MAX)
+        self._tensor = tensor
+        self._combine = torch.add if operation == dist.ReduceOp.SUM else torch.maximum
         self.sent = torch.stack([tensor] * group.size())
         self.received = torch.empty_like(self.sent)
         self._work = group.alltoall_base(self.received, self.sent, [], [], dist.AllToAllOptions())
 
     def wait(self) -> None:
         self._work.wait()
-        reduce = torch.sum if self._operation == dist.ReduceOp.SUM else torch.amax
-        reduce(self.received, 0, out=self._tensor)
+        self._tensor.copy_(reduce(self._combine, self.received.unbind()))

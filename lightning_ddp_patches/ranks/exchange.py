@@ -15,7 +15,8 @@ import torch.distributed as dist
 from .collectives import Ranks, digest_of
 
 _KEYS_INLINE = 8  # more take a second all-reduce
-_HEADER, _NUMBERS_OF_A_KEY = 5, 6
+_HEADER = 5  # a 1 for being present, and four numbers of the keys' digest
+_NUMBERS_OF_A_KEY = 6  # its total, its weight, and four of its value's digest
 _LENGTH = _HEADER + _KEYS_INLINE * _NUMBERS_OF_A_KEY
 _HALF_DIGEST = 1 << 20  # so small that the squares of 8,192 ranks add up exactly
 
@@ -70,21 +71,24 @@ def exchange(
     with_extremes: bool = False,
     if_unlike: Callable[[], Tallies] | None = None,
 ) -> Exchanged:
-    """Merge the ranks' tallies. If their keys or points differ, this rank gives `if_unlike()` in their place."""
+    """Merge the ranks' tallies. `point` is a number that says how far this rank has come in its loop.
+
+    If the ranks' keys or points differ, this rank gives `if_unlike()` in the place of `tallies`.
+    """
     numbers = [number for tally in tallies.values() for number in _numbers_of(tally)]
     is_inline = len(tallies) <= _KEYS_INLINE
     message = [1.0, *_with_squares((point, *tallies)), *(numbers if is_inline else ())]
     sums = ranks.total(message + [0.0] * (_LENGTH - len(message)))
     present = int(sums[0])
     are_alike = _are_equal(sums[1:_HEADER], present)
-    needs_more = not (are_alike and is_inline)
+    needs_second_round = not (are_alike and is_inline)
 
     if present < ranks.size:
-        merged = tallies if needs_more else _tallies_from(sums[_HEADER:], tallies, present)
+        merged = tallies if needs_second_round else _tallies_from(sums[_HEADER:], tallies, present)
         return Exchanged(merged, False, point, point, has_met_no_more=True)
     if not are_alike:
         return _exchange_keys(ranks, if_unlike() if if_unlike else tallies, point)
-    merged = _tallies_from(ranks.total(numbers) if needs_more else sums[_HEADER:], tallies, present)
+    merged = _tallies_from(ranks.total(numbers) if needs_second_round else sums[_HEADER:], tallies, present)
     if with_extremes and not all(tally.is_unanimous for tally in merged.values()):
         merged = _with_extremes(ranks, merged)
     return Exchanged(merged, True, point, point)
@@ -95,7 +99,7 @@ class NoMore:
 
     def __init__(self, ranks: Ranks) -> None:
         self._message = torch.zeros(_LENGTH, dtype=torch.float64, device=ranks.device)
-        self._work = ranks.start_all_reduce(self._message, dist.ReduceOp.SUM)
+        self._work = ranks.start_reducing_numbers(self._message, dist.ReduceOp.SUM)
 
     def wait(self) -> None:
         self._work.wait()

@@ -36,7 +36,7 @@ class Notices:
         self._format.pack_into(self._memory, 0, *numbers, *map(neg, numbers))
         if self._on_device is not self._on_host:
             self._on_device.copy_(self._on_host, non_blocking=True)
-        self._work = self._ranks.start_all_reduce(self._on_device, dist.ReduceOp.MAX)
+        self._work = self._ranks.start_reducing_numbers(self._on_device, dist.ReduceOp.MAX)
         if self._event:
             # Reading the device's memory later would wait for all that is queued by then. An event waits for less.
             self._work.wait()  # makes the stream wait, and not the host

@@ -6,7 +6,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness.device_cases import assert_logged_values_right
-from harness.jobs import Job, Stream, assert_as_replay, rank, run, total_metric
+from harness.jobs import Job, Stream, assert_as_replay, rank, run, total_metric, variant
 from harness.ranks import launch
 from harness.releases import LIGHTNING
 from torch.utils.data import DataLoader
@@ -150,6 +150,65 @@ def test_a_step_value_that_one_rank_logs_gets_a_warning_with_its_key():
     (said,) = notes[0]["said"] + notes[1]["said"]
     assert "'lonely' is logged with sync_dist=True, but only 1 of 2 ranks logged" in said
     assert_as_replay(Alone, notes)
+
+
+class LogsInSteps(Job):
+    """The `loggers` log their rank plus one, and note what Lightning then shows."""
+
+    loggers, how = (0, 1), "mean"
+
+    def training_step(self, ids, index):
+        if rank() in self.loggers:
+            self.log("value", 1.0 + rank(), sync_dist=True, reduce_fx=self.how)
+        return super().training_step(ids, index)
+
+    def on_train_batch_end(self, *_):
+        if rank() in self.loggers:
+            self.notes["shown"].append(float(self.trainer.callback_metrics["value"]))
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="reduce_fx says nothing of the ranks there")
+@pytest.mark.parametrize(
+    ("how", "shown", "outcome"), [("mean", [1.5, 1.5], "It was reduced over"), ("max", [1, 2], "Each kept its own")]
+)
+def test_the_warning_says_what_became_of_a_step_value_that_two_of_three_ranks_log(how, shown, outcome):
+    notes = run(variant(LogsInSteps, how=how), 3, warns=True)[:2]
+    assert [set(each["shown"]) for each in notes] == [{value} for value in shown]
+    assert all(outcome in each["said"][0] for each in notes)
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="reduce_fx says nothing of the ranks there")
+def test_a_step_value_that_only_a_rank_without_data_logs_is_a_number():
+    class RunsOut(LogsInSteps):
+        loggers, shards = (0,), False
+
+        def train_dataloader(self):
+            return DataLoader(range(4 + 4 * rank()), 2)
+
+        def make_net(self):
+            net = super().make_net()
+            net[0].bias.requires_grad_(False)  # so the rank repeats its step, and does not skip it
+            return net
+
+    assert run(RunsOut, warns=True)[0]["shown"] == [1.0] * 4
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="the hook has other arguments there")
+def test_another_ranks_key_stays_in_sight_while_a_hook_logs():
+    class LogsLater(Job):
+        epochs = 2
+
+        def training_step(self, ids, index):
+            if rank() == 1:
+                self.log("rare", 10.0 + self.current_epoch, on_step=False, on_epoch=True, sync_dist=True)
+            return super().training_step(ids, index)
+
+        def on_train_epoch_end(self):
+            self.log("late", 1.0 + rank(), sync_dist=True)
+            self.notes["seen"].append({key: float(value) for key, value in self.trainer.callback_metrics.items()})
+
+    right = [{"rare": 10, "late": 1.5}, {"rare": 11, "late": 1.5}]
+    assert [each["seen"] for each in run(LogsLater)] == [right] * 2
 
 
 def test_in_a_test_run():

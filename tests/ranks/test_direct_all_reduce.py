@@ -25,7 +25,7 @@ def test_sums_and_maxima(most_ranks, are_direct):
     def run():
         collectives.MOST_RANKS = most_ranks
         ranks = collectives.Ranks(default_group(), torch.device("cpu"))
-        works = [ranks.start_all_reduce(torch.ones(count), dist.ReduceOp.SUM) for count in COUNTS]
+        works = [ranks.start_reducing_numbers(torch.ones(count), dist.ReduceOp.SUM) for count in COUNTS]
         rows = [row_of(rank(), count) for count in COUNTS]
         reduced = [(ranks.total(row), ranks.highest(row)) for row in rows]  # while the others are in flight
         for work in works:

@@ -19,7 +19,7 @@ class Counted(Job):
     def run(self):
         self.sent, self.store_calls = [], []
         collectives.MOST_RANKS = 1  # as in a large job, whose small all-reduces are the group's own
-        self.count(Ranks, "_start_groups_all_reduce", self.sent, lambda tensor, _: tensor.numpy().nbytes)
+        self.count(Ranks, "_start_all_reduce", self.sent, lambda tensor, _: tensor.numpy().nbytes)
         self.count(Ranks, "gather", self.sent, lambda value: len(repr(value)))
         self.count(Folder, "__getattr__", self.store_calls, lambda *_: 0)
         super().run()

@@ -61,23 +61,19 @@ class RunningTotals(FitListener):
     # While the batches run.
 
     def _record(self, wrapped: Any, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Wrap the method of an entry that `self.log` calls with each value."""
         meta = entry.meta
         self._of_past_epoch.discard(id(entry))
+        is_repeated = self._fit.is_standing_by and entry.is_tensor and meta.on_epoch
+        totals_to_restore = {}
         # A total that stays this rank's own would be 0 / 0 without any batch.
-        if (
-            self._fit.is_standing_by
-            and entry.is_tensor
-            and meta.on_epoch
-            and (self._is_total(entry) or not entry.has_reset)
-        ):
-            totals = {name: getattr(entry, name).clone() for name in entry._defaults}
-        else:
-            totals = {}
+        if is_repeated and (self._is_total(entry) or not entry.has_reset):
+            totals_to_restore = {name: getattr(entry, name).clone() for name in entry._defaults}
         if meta.on_step and meta.sync.should and self._is_ours(entry) and args and args[0].numel() == 1:
             result = self._record_step_value(entry, lambda: wrapped(*args, **kwargs))
         else:
             result = wrapped(*args, **kwargs)
-        vars(entry).update(totals)  # a repeated batch has no weight
+        vars(entry).update(totals_to_restore)  # a repeated batch has no weight
         return result
 
     def _record_step_value(self, entry: Any, record: Any) -> Any:
@@ -140,7 +136,8 @@ class RunningTotals(FitListener):
         self._has_evaluation_met = False
 
     def _read(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args[0] if args else kwargs["on_step"]:
+        on_step = args[0] if args else kwargs["on_step"]
+        if on_step:
             self._of_others.pop(id(results), None)
             return wrapped(*args, **kwargs)
         if results is self._fit.trainer._results:
@@ -164,7 +161,7 @@ class RunningTotals(FitListener):
                 exchanged = exchange(self._fit.ranks, mine, ONE_VALUE, with_extremes, lambda: self._tallies(results))
                 self._take(results, exchanged, {label: entry})
             else:
-                results._get_cache(entry, False)
+                results._get_cache(entry, on_step=False)
 
     @override
     def on_decision_due(self) -> None:
@@ -185,7 +182,8 @@ class RunningTotals(FitListener):
     def _answer_for_hooks(self) -> None:
         results = self._fit.trainer._results
         if self._may_hooks_log and results is not None and self._fit.can_meet:
-            results.metrics(False)  # what this rank has itself, torchmetrics too, comes first on every rank
+            # Read for its collectives. What this rank has itself, torchmetrics too, comes first on every rank.
+            results.metrics(on_step=False)
             self._meet(results, HOOKS_DONE)
 
     def _meet(self, results: Any, point: int) -> None:
@@ -198,6 +196,7 @@ class RunningTotals(FitListener):
         exchanged = exchange(self._fit.ranks, mine, point, with_extremes)
         while exchanged.earliest_point < point:
             exchanged = exchange(self._fit.ranks, mine, point, with_extremes)
+        self._forget_totals_of_others(results)
         self._take(results, exchanged, {label: entries[label] for label in mine if label.reduction != METRIC})
         if exchanged.latest_point == point and not exchanged.were_alike:
             self._compute_unlike_metrics(results, metrics, exchanged.tallies)
@@ -208,25 +207,29 @@ class RunningTotals(FitListener):
         for label, entry in entries.items():
             own, tally = entry.value, exchanged.tallies[label]
             note_if_elsewhere(fit, label.name, own.device)
+            # Lightning reduces only an entry whose `_computed` is None.
             entry._computed = as_tensor(tally, label.reduction, own.dtype, own.device).reshape(own.shape)
             if label.reduction == "mean" and tally.weight % fit.ranks.size and exchanged.were_alike:
                 what = f"the ranks logged {label.name} for unequal numbers of samples. Stock would have rounded those"
                 note_change(fit, f"{what}. It was weighed exactly", "sizes")
-        of_others = self._of_others.setdefault(id(results), {})
-        for label in [label for label in of_others if label.reduction != METRIC]:
-            del of_others[label]
         if exchanged.were_alike:
             return
         self._have_keys_differed = True
+        self._forget_totals_of_others(results)
         totals = {key: tally for key, tally in exchanged.tallies.items() if isinstance(key, Label)}
         own_labels = self._tallies(results)
         for label, tally in totals.items():
             if label not in own_labels and label.is_synced and not label.part and label.reduction != METRIC:
                 dtype = torch.float64 if tally.is_double else torch.float32
-                of_others[label] = as_tensor(tally, label.reduction, dtype, fit.device)
+                self._of_others[id(results)][label] = as_tensor(tally, label.reduction, dtype, fit.device)
         names = first_few(sorted({label.name for label in totals}), 4)
         what = "the ranks' keys, or their order, differed. Stock would have hung or mixed them up"
         note_change(fit, f"{what}. {names} went by name", "keys")
+
+    def _forget_totals_of_others(self, results: Any) -> None:
+        """Call it after an exchange in which every rank has given all of its totals."""
+        known = self._of_others.get(id(results), {})
+        self._of_others[id(results)] = {label: value for label, value in known.items() if label.reduction == METRIC}
 
     def _compute_unlike_metrics(self, results: Any, metrics: dict[Label, Any], tallies: Tallies) -> None:
         """torchmetrics reduces by position too, so if the ranks' metrics differ, all compute them now in one order."""

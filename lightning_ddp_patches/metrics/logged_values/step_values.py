@@ -22,8 +22,8 @@ _STEP = "step"
 class StepValues(FitListener):
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self._says_no_more = True  # on trial, until the first batch has shown whether the steps have such values
-        self._trial: list[NoMore] | None = []
+        self._sends_no_more = True  # until the first batch has shown whether the steps have such values
+        self._no_mores_of_first_batch: list[NoMore] | None = []
         self._last_no_more: NoMore | None = None
         self._is_in_step = self._is_in_evaluation_batches = self._has_had_value = False
         self._owes_no_more = False
@@ -40,12 +40,14 @@ class StepValues(FitListener):
         exchanged = None if self._has_met_no_more else self._exchange(key, tally)
         tally = exchanged.tallies[key] if exchanged else tally
         if tally.ranks < fit.ranks.size:
-            self._report(key, tally.ranks, has_no_batch=bool(exchanged and exchanged.latest_point != ONE_VALUE))
+            self._report(key, tally, exchanged)
+        if reduction == "mean" and not tally.weight:  # only ranks that have run out of data log it
+            return value
         return as_tensor(tally, reduction, value.dtype, value.device).reshape(value.shape)
 
     def _exchange(self, key: tuple[str, str, str], tally: Tally) -> Exchanged:
         fit = self._fit
-        has_partner = self._is_in_evaluation_batches or (self._is_in_step and self._says_no_more)
+        has_partner = self._is_in_evaluation_batches or (self._is_in_step and self._sends_no_more)
         if not has_partner:
             # As on stock. If this rank is alone it now hangs, where ours could be paired with some other collective.
             fit.find(fit.internals.strategy).barrier()
@@ -58,20 +60,24 @@ class StepValues(FitListener):
         if exchanged.were_alike:
             self._usual_keys.add(key)
         if self._is_in_step:
-            self._says_no_more = self._has_had_value = True
+            self._sends_no_more = self._has_had_value = True
             self._has_met_no_more = exchanged.has_met_no_more
         return exchanged
 
-    def _report(self, key: tuple[str, str, str], count: int, has_no_batch: bool) -> None:
-        fit, name = self._fit, key[1]
-        what = f"only {count} of {fit.ranks.size} ranks logged {name} {fit.place}"
-        note_change(fit, f"{what}. Stock would have hung or mixed keys up. It was reduced over those", name)
+    def _report(self, key: tuple[str, str, str], tally: Tally, exchanged: Exchanged | None) -> None:
+        fit, (_, name, reduction) = self._fit, key
+        what = f"only {tally.ranks} of {fit.ranks.size} ranks logged {name} {fit.place}"
+        # An extreme takes a second round, in which a rank that has no more values takes no part.
+        stays_own = exchanged and exchanged.has_met_no_more and reduction in EXTREMES and not tally.is_unanimous
+        outcome = f"Each kept its own {reduction}" if stays_own else "It was reduced over those"
+        note_change(fit, f"{what}. Stock would have hung or mixed keys up. {outcome}", name)
+        has_no_batch = exchanged and exchanged.latest_point != ONE_VALUE
         is_excused = has_no_batch and (key in self._usual_keys or "exact_evaluation" in fit.patches)
         if not is_excused and name not in self._reported:
             self._reported.add(name)
             warn(
-                f"{name!r} is logged with sync_dist=True, but {what}. It is reduced over the ranks that log it at "
-                "the same point. Log it on every rank in the same order, or without sync_dist."
+                f"{name!r} is logged with sync_dist=True, but {what}. {outcome}. "
+                "Log it on every rank in the same order, or without sync_dist."
             )
 
     @override
@@ -85,29 +91,31 @@ class StepValues(FitListener):
             result = wrapped(*args, **kwargs)
         finally:
             self._is_in_step = False
-        if self._says_no_more and self._fit.is_batch_shared:
-            self._say_no_more()
+        if self._sends_no_more and self._fit.is_batch_shared:
+            self._send_no_more()
         self._has_met_no_more = False
         return result
 
     @override
     def on_reduction_due(self) -> None:
-        if self._says_no_more and self._owes_no_more:
-            self._say_no_more()
+        if self._sends_no_more and self._owes_no_more:
+            self._send_no_more()
 
-    def _say_no_more(self) -> None:
+    def _send_no_more(self) -> None:
         if self._fit.can_talk and not self._has_met_no_more:
             self._wait_for_last()
             self._last_no_more = NoMore(self._fit.ranks)
-            if self._trial is not None:
-                self._trial.append(self._last_no_more)
-        self._owes_no_more, self._has_met_no_more = self._is_in_step, False
+            if self._no_mores_of_first_batch is not None:
+                self._no_mores_of_first_batch.append(self._last_no_more)
+        self._owes_no_more = self._is_in_step  # after a manual_backward the step may log more
+        self._has_met_no_more = False
 
     @override
     def on_batch_end(self) -> None:
-        if self._trial is not None and (self._trial or self._has_had_value):
-            self._says_no_more = self._has_had_value or any(no_more.has_met_a_value() for no_more in self._trial)
-            self._trial = None
+        if self._no_mores_of_first_batch is not None and (self._no_mores_of_first_batch or self._has_had_value):
+            sent = self._no_mores_of_first_batch
+            self._sends_no_more = self._has_had_value or any(no_more.has_met_a_value() for no_more in sent)
+            self._no_mores_of_first_batch = None
             self._fit.stop_telling(self.on_batch_end)
 
     @override
