@@ -158,9 +158,9 @@ class Gan(Timed):
         gan_step(self.generator, self.critic, self.critic, self.optimizers(), self.manual_backward)
 
 
-def gan_by_hand(clock):
+def gan_by_hand(clock, **ddp):
     gan = Gan(clock)
-    generator, critic = DistributedDataParallel(gan.generator), DistributedDataParallel(gan.critic)
+    generator, critic = (DistributedDataParallel(net, **ddp) for net in (gan.generator, gan.critic))
     optimizers = gan.configure_optimizers()
     for _ in range(clock.steps + 1):
         clock.tick(gan)
@@ -212,13 +212,22 @@ WORKS = {
     "host-resnet-searching": against_searching_stock(_narrow_resnet, 8),
     "host-bert-searching": against_searching_stock(_narrow_bert, 8),
     "host-bert-unused": against_searching_stock(partial(WithUnused, **_narrow_bert.keywords), 8),
+    "tiny-step": against_strict_stock(partial(Narrow, **_small), steps_per_block=20),  # the step of the next three
     "ten-values": against_strict_stock(partial(TenValues, **_small), steps_per_block=8),
     "short-epochs": Work(20, short_epochs, {"stock": short_epochs}),  # 15 blocks are 150 epochs
     "short-epochs-defaults": Work(20, _short_epochs_with_defaults, {"stock": _short_epochs_with_defaults}),
     "frozen-3000": against_strict_stock(_mostly_frozen, steps_per_block=8),
     "tiny-1000": against_searching_stock(partial(Tiny, parameters=1000), 6),
     "tiny-10000": against_searching_stock(partial(Tiny, parameters=10000), 1),
-    "gan": Work(1, _tolerant_gan, {"torch by hand": gan_by_hand, "stock, find_unused_parameters=True": _tolerant_gan}),
+    "gan": Work(
+        1,
+        _tolerant_gan,
+        {
+            "torch by hand": gan_by_hand,
+            "torch by hand, find_unused_parameters=True": partial(gan_by_hand, find_unused_parameters=True),
+            "stock, find_unused_parameters=True": _tolerant_gan,
+        },
+    ),
     "checkpointing": Work(
         1, lightning(_checkpointed), {"stock, static_graph=True": lightning(_checkpointed, static_graph=True)}
     ),
