@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 # Strategies and plugins that may hold a real DDP wrapper, but treat gradients in their own way.
 _FOREIGN = ("DDP2", "RPC", "Sharded", "DeepSpeed", "FSDP", "Bagua", "Horovod", "HPU", "TPU", "XLA", "Apex")
 _SHARDED = ("Sharded", "DeepSpeed", "FSDP", "ModelParallel")
+_ALLOWS_EMPTY_LOADERS = "allow_zero_length_dataloader_with_multiple_devices"
 _USERS_HOOKS = {
     *("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
     *("training_epoch_end", "validation_epoch_end", "test_epoch_end", "on_epoch_end"),
@@ -115,6 +116,7 @@ class Fit(Run):
         self.has_run_out = False  # of this epoch's training data, while other ranks have more
         # See `lockstep.py`.
         self.in_lockstep = self.evaluates_in_lockstep = True
+        self.may_skip_evaluation = False  # the user allows a rank an empty loader, and it then runs none of the hooks
         self.is_joining = False
         self.meets_after_last_epoch = False
 
@@ -141,9 +143,12 @@ class Fit(Run):
         callbacks = sorted({name for callback in self.trainer.callbacks for name in lineage(callback).split()})
         owners = (self.module, *self.trainer.callbacks)
         hooks = sorted({name for name in _USERS_HOOKS for owner in owners if self.is_own_hook(owner, name)})
-        of_ranks = self.ranks.gather((callbacks, hooks))
-        self.shared_callbacks = set.intersection(*(set(theirs) for theirs, _ in of_ranks))
-        self.hooks_of_any_rank = {name for _, theirs in of_ranks for name in theirs}
+        data_owners = (self.module, getattr(self.trainer, "datamodule", None))
+        allows_empty = any(getattr(owner, _ALLOWS_EMPTY_LOADERS, False) for owner in data_owners)
+        callbacks_of_ranks, hooks_of_ranks, allow_empty = zip(*self.ranks.gather((callbacks, hooks, allows_empty)))
+        self.shared_callbacks = set.intersection(*map(set, callbacks_of_ranks))
+        self.hooks_of_any_rank = set().union(*hooks_of_ranks)
+        self.may_skip_evaluation = any(allow_empty)
         self.name = self.ranks.new_name() if self.ranks.size == dist.get_world_size() else self.name
 
     def is_own_hook(self, owner: Any, name: str) -> bool:
@@ -199,7 +204,11 @@ class Fit(Run):
     @property
     def can_meet(self) -> bool:
         """Return True if a meeting point here is one that every rank passes."""
-        return (self.evaluates_in_lockstep if self.is_evaluating else self.in_lockstep) and self.can_talk
+        all_evaluate = self.evaluates_in_lockstep and not self.may_skip_evaluation
+        if self.is_evaluating:
+            return all_evaluate and self.can_talk
+        # Callbacks decide in this hook, which comes when the evaluation has ended.
+        return (self.in_lockstep or (all_evaluate and self.calling_hook == "on_validation_end")) and self.can_talk
 
     @property
     def is_batch_shared(self) -> bool:

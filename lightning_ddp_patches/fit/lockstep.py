@@ -42,7 +42,7 @@ class Lockstep(FitListener):
     def on_epoch_notice_due(self, notice: Notice) -> None:
         count = self._fit.trainer.num_training_batches
         notice.batch_count = NO_LENGTH if count == math.inf else int(count)
-        notice.accumulation = self._fit.trainer.accumulate_grad_batches
+        notice.accumulation = hash(self._fit.trainer.accumulate_grad_batches)  # it may be a float, or infinite
 
     @override
     def on_epoch_notice(self, highest: Notice, lowest: Notice) -> None:

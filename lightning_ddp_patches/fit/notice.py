@@ -22,3 +22,4 @@ class Notice:
     has_stream: int = False  # which may end before the length that it claims
     validation_interval: int = 0
     accumulation: int = 0
+    first_batch: int = 0  # above 0 in an epoch that is resumed

@@ -90,6 +90,11 @@ class Backward:
         return self._landmarks
 
 
+def leaves_of(roots: list[Any]) -> list[torch.Tensor]:
+    """Return the tensors whose accumulators a backward from these roots would run."""
+    return Backward({"tensors": roots, "create_graph": False}).leaves()
+
+
 # Hears a backward before it runs, and may return a function to call if it ends without an exception.
 BackwardListener = Callable[[Backward], Optional[Callable[[], None]]]
 

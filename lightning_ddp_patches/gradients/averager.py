@@ -23,7 +23,7 @@ from ..releases.pytorch import SORTING_MAY_FAIL, STOCK_POSTPONES_LOCAL_GRADIENTS
 from . import autograd, wrappers
 from .autograd import Backward
 from .faults import RETRY_REFUSED, Fault, add_note
-from .holding import Holding, each_got_one
+from .holding import Holding, each_got_one, graph_shows_all
 from .hooks import record_arrivals
 from .parameters import gradient_versions, requires_grad, sparse_tables
 from .reducer import Reducer
@@ -81,7 +81,6 @@ class Averager:
         self.local: set[int] = set()  # ids of parameters that have got a gradient since they were last averaged
         self.stock_finds_unused: bool = ddp.find_unused_parameters
         self.was_static = is_static(ddp)
-        self._awaited: list[torch.Tensor] = []  # by the armed reducer, though its search may not find them
         self._reaches_reducer = False  # the last backward does, as far as its graph shows
         self.has_failed = False
         self.reducers: list[Reducer] = []
@@ -184,7 +183,6 @@ class Averager:
         if reducers and not reducers[0].is_armed:
             if is_hidden:
                 reducers[0].arm_for_all()
-                self._awaited = reducers[0].parameters
             else:
                 self._arm(reducers[0], backward.roots)
         return partial(self._finish_overlapped, reducers, backward, is_hidden)
@@ -206,7 +204,8 @@ class Averager:
                 self.owner.after_empty_backward(backward)
                 return
             is_safe = each_got_one(self.reducer_of, arrivals)
-            is_guess_wrong = backward.has_reentered and (self.stock_finds_unused or not is_safe)
+            is_foreseen = graph_shows_all(backward, arrivals) if self.stock_finds_unused else is_safe
+            is_guess_wrong = backward.has_reentered and not is_foreseen
             if is_guess_wrong or backward.creates_graph or (backward.inputs is not None and not is_safe):
                 self.owner.note_fault(Fault.HIDDEN)
             self.holding.learn_from_held(backward, suspects, is_safe, collectives[0] != collectives[1])
@@ -236,14 +235,14 @@ class Averager:
 
     def _arm(self, reducer: Reducer, roots: list[Any]) -> None:
         """Arm it so that its search passes over no parameter that it would then get wrong."""
-        self._awaited = reducer.sparse
+        awaited = reducer.sparse
         if reducer.finds_unused and (self.local or reducer.used_locally):
             at_risk = reducer.discarded()
             if STOCK_POSTPONES_LOCAL_GRADIENTS:
                 local = (parameter for parameter in self._local_parameters() if id(parameter) in reducer.ids)
                 at_risk = [parameter for parameter in local if parameter.grad is not None]
-            self._awaited = list({id(parameter): parameter for parameter in (*reducer.sparse, *at_risk)}.values())
-        reducer.arm(roots, self._awaited if reducer.finds_unused else ())
+            awaited = list({id(parameter): parameter for parameter in (*reducer.sparse, *at_risk)}.values())
+        reducer.arm(roots, awaited if reducer.finds_unused else ())
 
     def _finish(
         self, reducers: list[Reducer], backward: Backward | None, arrivals: list[torch.Tensor], has_loss: bool = True
@@ -296,8 +295,7 @@ class Averager:
         if is_idle:
             marked = reducer.to_feed(arrivals)
         else:
-            expected = self._awaited if reducer.finds_unused else reducer.parameters
-            marked = [parameter for parameter in expected if id(parameter) not in reached]
+            marked = [parameter for parameter in reducer.awaited() if id(parameter) not in reached]
         # As on stock, a None that a `Function` returns for a parameter is a zero.
         unreached = [parameter for parameter in marked if id(parameter) not in reached]
         lacking = [parameter for parameter in unreached if parameter.grad is None and id(parameter) in reducer.ids]
@@ -310,6 +308,8 @@ class Averager:
             self.signatures.sign(self.reductions)
         elif unreached and not is_idle:
             self.owner.note_fault(Fault.LOCAL if self.local else Fault.UNUSED, unreached)
+            if not self.local:  # what `forward` returns is no guide to this job's backwards
+                self.may_arm_in_forward = False
         if lacking:
             self.signatures.sign(self.reductions)
 
@@ -318,7 +318,7 @@ class Averager:
         elif backward and backward.has_reentered:
             self.holding.learn_from_surprise(backward)
             reducer.mark_until_finished()
-        else:
+        elif marked:
             reducer.mark(marked)
         if not reducer.is_finished():
             raise RuntimeError("torch's reducer is unfinished although every parameter has been marked.")

@@ -93,6 +93,10 @@ class BareGradients(FitListener):
         averager = self._fit.averager
         if averager and averager.local:
             averager.local.difference_update(map(id, parameters_of(optimizer)))
+        if self._is_proven:  # the next step's gradients may be written into these very tensors
+            for gradient in map(gradient_of, parameters_of(optimizer)):
+                if gradient is not None:
+                    self._averaged.pop(gradient._cdata, None)
 
     @override
     def on_notice_due(self, notice: Notice) -> None:

@@ -88,6 +88,12 @@ def each_got_one(parameter_ids: Collection[int], arrivals: list[torch.Tensor]) -
     return all(counts[key] == 1 for key in parameter_ids)
 
 
+def graph_shows_all(backward: Backward, arrivals: list[torch.Tensor]) -> bool:
+    """Return True if torch's search would have foreseen each of these gradients, and none has come twice."""
+    arrived = set(map(id, arrivals))
+    return len(arrived) == len(arrivals) and arrived.issubset(map(id, backward.leaves()))
+
+
 def _shape(backward: Backward, suspects: Counter[str]) -> Hashable:
     shown = frozenset(id(leaf) for leaf in backward.leaves() if isinstance(leaf, torch.nn.Parameter))
     return frozenset(suspects.items()), shown

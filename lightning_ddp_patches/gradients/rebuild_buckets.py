@@ -65,8 +65,10 @@ class Rebuilder:
         averager = self._averager
         averager.rebuilder = self
         averager.cleanup.enter_context(_watching_moves)
+        # A hook such as `on_fit_start` runs after the wrapping, and may have cast the model.
+        self.moved = {id(parameter): parameter for parameter in wrappers.take_moved(averager.ddp, averager.parameters)}
         self._newcomers = self.new_parameters.find()
-        if averager.ranks.highest([bool(self._newcomers)])[0]:
+        if averager.ranks.highest([bool(self._newcomers or self.moved)])[0]:
             self._rebuild_if_needed()
 
     def reaches_new(self, backward: Backward) -> bool:

@@ -19,7 +19,7 @@ from ..releases.pytorch import (
     build_reducer,
     synchronize_stream,
 )
-from .autograd import run_unheard
+from .autograd import leaves_of, run_unheard
 from .hooks import hook_tables_of, hooks_muted
 from .parameters import accumulator_of, trainable
 
@@ -53,6 +53,7 @@ class Reducer:
         self.used_locally: set[int] = set()  # ids of parameters whose gradients it has seen since it last ran
         self.has_sorted_buckets = self.has_lost_buckets = False
         self._spare = spare
+        self._roots: list[Any] = []  # that its search has started from, while it is armed
         self._usually_used = parameters[-1]
         self._node_hooks: list[Any] | None = None
         self._kinds = {id(parameter): (parameter.dtype, parameter.device) for parameter in parameters}
@@ -77,10 +78,19 @@ class Reducer:
 
     def arm(self, roots: Sequence[Any], awaited: Iterable[torch.Tensor] = ()) -> None:
         """Prepare for a backward. torch's search counts all as unused but those that `roots` reach, and `awaited`."""
+        roots = list(roots)
         for parameter in awaited:
-            roots = [*roots, self._markers[id(parameter)]]
-        stock_prepare_for_backward(self.stock, list(roots))
+            roots.append(self._markers[id(parameter)])
+        stock_prepare_for_backward(self.stock, roots)
         self.is_armed = True
+        self._roots = roots if self.finds_unused else []
+
+    def awaited(self) -> list[torch.Tensor]:
+        """Return the parameters for whose gradients it was armed."""
+        if not self.finds_unused:
+            return self.parameters
+        found = set(map(id, leaves_of(self._roots)))
+        return [parameter for parameter in self.parameters if id(parameter) in found]
 
     def arm_for_all(self) -> None:
         """Prepare for a backward that reaches every parameter, though its graph does not show that."""
@@ -156,7 +166,7 @@ class Reducer:
                     return
 
     def end_reduction(self) -> None:
-        self.is_armed = False
+        self.is_armed, self._roots = False, []
         self.used_locally.clear()
         if self._spare is not None:
             self._spare.grad = None

@@ -31,7 +31,6 @@ class SkippedBatch(Patch):
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
         self._expects_output = False  # the internals are shared by every trainer of the process
-        self._has_accumulated = False  # since the last reduction
         self._placeholders: list[Any] = []  # as Lightning has processed them
 
     @staticmethod
@@ -46,10 +45,6 @@ class SkippedBatch(Patch):
         fit.wraps.wrap(internals.step_output.owner(fit.package), internals.step_output.name, self._step_output)
         fit.wraps.wrap(internals.step_result.owner(fit.package), internals.step_result.name, self._step_result)
 
-    @override
-    def on_backward_start(self, is_local: bool) -> None:
-        self._has_accumulated = is_local
-
     def _training_step(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = wrapped(*args, **kwargs)
         self._expects_output = self.fit.averager is not None and self.fit.is_automatic
@@ -60,13 +55,13 @@ class SkippedBatch(Patch):
         averager = self.fit.averager
         if not (is_ours and averager and args and (args[0] is None or args[0] is _NONE)):
             return wrapped(*args, **kwargs)
-        has_accumulated = self._has_accumulated
+        had_local_gradients = bool(averager.local)
         placeholder = self._take_part(averager) if averager.has_step_requested_arming else None
         if placeholder is not None:
             self._note("Stock would have crashed or hung. It counted as zero")
         elif args[0] is _NONE:
             self._note("This Lightning would have raised. The batch was skipped")
-        elif has_accumulated and averager.has_step_requested_arming:
+        elif had_local_gradients and averager.has_step_requested_arming:
             self._note("Stock would have stepped on each rank's own accumulated gradients. They were averaged")
         if placeholder is None:
             return wrapped(None, *args[1:], **kwargs)
@@ -78,11 +73,11 @@ class SkippedBatch(Patch):
     def _take_part(self, averager: Averager) -> torch.Tensor | None:
         """Join the reduction, and return the placeholder loss, or None if no rank had a loss."""
         # Lightning calls `zero_grad` after the step. So unless it is accumulating, the gradients are the last batch's.
-        stale = [] if self._has_accumulated else [(parameter, parameter.grad) for parameter in averager.parameters]
+        is_accumulating = (self.fit.batch_index or 0) % self.fit.trainer.accumulate_grad_batches != 0
+        stale = [] if is_accumulating else [(parameter, parameter.grad) for parameter in averager.parameters]
         for parameter, _ in stale:
             parameter.grad = None
         some_rank_had_a_loss = averager.average_now(has_loss=False)
-        self._has_accumulated = False
         averaged = [(one, one.grad) for one in averager.parameters if one.grad is not None]
         if averager.ddp.gradient_as_bucket_view:  # `zero_grad` would clear the buckets
             averaged = [(parameter, gradient.clone()) for parameter, gradient in averaged]

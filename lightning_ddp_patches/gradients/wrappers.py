@@ -35,6 +35,7 @@ class CommHook(NamedTuple):
 
 averagers: dict[int, Averager] = {}  # by the id of each of their reducers
 _trainable_at_first: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
+_kinds_at_first: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()  # by parameter's id
 _hooks: weakref.WeakKeyDictionary[Any, CommHook] = weakref.WeakKeyDictionary()  # by reducer
 
 
@@ -56,6 +57,12 @@ def take_parameters(ddp: Any, ranks: Ranks) -> list[torch.Tensor]:
         return list(named.values())
     common = set.intersection(*map(set, ranks.gather(list(zip(named, shapes)))))
     return [parameter for (name, parameter), shape in zip(named.items(), shapes) if (name, shape) in common]
+
+
+def take_moved(ddp: Any, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return those that have another type or device than when the wrapper was built. Only the first call knows."""
+    kinds = _kinds_at_first.pop(ddp, {})
+    return [one for one in parameters if id(one) in kinds and kinds[id(one)] != (one.dtype, one.device)]
 
 
 def known_hook(ddp: Any) -> CommHook | None:
@@ -85,7 +92,8 @@ def _trainable_in(ddp: Any) -> dict[str, torch.Tensor]:
 
 def _note_construction(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = wrapped(*args, **kwargs)
-    _trainable_at_first[ddp] = _trainable_in(ddp)
+    trainable = _trainable_at_first[ddp] = _trainable_in(ddp)
+    _kinds_at_first[ddp] = {id(parameter): (parameter.dtype, parameter.device) for parameter in trainable.values()}
     return result
 
 

@@ -100,7 +100,8 @@ class LogBook(FitListener):
         result, meta = wrapped(*args, **kwargs), total.meta
         if total.is_tensor and not self._fit.is_standing_by:
             is_synced = meta.sync.should or (meta.on_epoch and self._fit.internals.log.forces_sync)
-            self._entries[meta.name, meta.dataloader_idx or 0] = Entry(
+            loader = meta.dataloader_idx if getattr(meta, "add_dataloader_idx", True) else None  # as its key shows
+            self._entries[meta.name, loader or 0] = Entry(
                 self._moment(meta.on_epoch),
                 weight=getattr(total, "cumulated_batch_size", 1) if meta.on_epoch else 1,
                 reduction="mean" if is_synced else name_of_reduction(meta.reduce_fx),

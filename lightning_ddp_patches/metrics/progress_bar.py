@@ -43,6 +43,8 @@ class ProgressBar(Patch):
         fit, bar = self.fit, self.fit.trainer.progress_bar_callback
         # With no hook of the user's after the bar's, the other ranks' next collectives are these very reductions.
         self._applies = fit.has_own_hook(_HOOK) and bool(fit.shared_callbacks & {"ProgressBar", "ProgressBarBase"})
+        # In that hook rank 0 may start them unannounced, and the others' answer would pair with those.
+        self._applies &= not fit.has_own_hook("training_epoch_end")
         if self._applies and bar is not None:
             fit.wrap_callback(bar, _HOOK, self._hook_of_bar)
             if fit.is_own_hook(fit.module, _HOOK):

@@ -252,6 +252,23 @@ def test_a_fit_that_is_resumed():
     assert_as_replay(Resumed, run_whole(Resumed))
 
 
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="it resumes at the next epoch")
+def test_a_fit_that_is_resumed_after_a_rank_has_run_out():
+    class Resumed(device_cases.Uneven):
+        epochs, lengths, make_shard = 1, (3, 8), list
+
+        def run(self):
+            self.make_trainer(callbacks=[checkpoints(every_n_train_steps=5)]).fit(self)
+            saved, self.notes["steps"] = self.notes["steps"][:5], []
+            self.resume()
+            self.notes["resumed"] = len(self.notes["steps"])
+            self.notes["steps"] = saved + self.notes["steps"]
+
+    short, long = notes = run(Resumed, warns=True, group_timeout=10)
+    assert short["resumed"] == 0 and long["resumed"] in (3, 4)  # some releases run the saved batch's number again
+    assert_as_replay(Resumed, notes)
+
+
 @pytest.mark.skipif(TORCH < (2, 3), reason="its GradScaler needs a GPU")
 def test_a_gradient_scaler():
     class Scaled(Uneven):

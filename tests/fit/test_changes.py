@@ -13,7 +13,7 @@ from harness import programs, stalls
 from harness.generated import generate
 from harness.jobs import SAMPLES, Custom, Job, Stream, features, rank
 from harness.monitored import Monitored
-from harness.program import train, weights
+from harness.program import checkpoint, train, weights
 from harness.ranks import attempt, errors, launch, unwrapped
 from harness.releases import LIGHTNING
 from harness.verdicts import Sound, log_to, observe
@@ -261,3 +261,17 @@ def test_the_verdict_leads_with_what_is_wrong():
     assert severities == [("same-batches", "wrong"), ("padded-evaluation", "advice")]
     assert "audit found 1 problem" in outcome.printed
     assert outcome.printed.index("Wrong: same-batches") < outcome.printed.index("Advice: padded-evaluation")
+
+
+def test_a_checkpoint_that_hides_no_trainable_parameter_is_no_change():
+    class Prompted(Sound):
+        def make_net(self):
+            return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1).requires_grad_(False))
+
+        def options(self):
+            return {**super().options(), "ddp": {"find_unused_parameters": True}}
+
+        def loss(self, ids):
+            return checkpoint(self.net[1], self.net[0](features(ids))).pow(2).mean()
+
+    assert observe(Prompted, "on").run["changes"] == []

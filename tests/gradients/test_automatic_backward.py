@@ -264,3 +264,26 @@ def test_a_steps_graph_is_freed_without_the_garbage_collector():
 
     graphs = []
     assert [rank.value for rank in launch(run)] == [0, 0]
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 4), reason="its backward hook has other arguments")
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_a_backward_hook_that_runs_one_backward_for_each_network(finds_unused):
+    class TwoNetworks(jobs.Job):
+        def make_net(self):
+            return torch.nn.ModuleList([jobs.Job.make_net(self), jobs.Job.make_net(self)])
+
+        def options(self):
+            return {"ddp": {"find_unused_parameters": finds_unused}}
+
+        def loss(self, ids):
+            self.losses = [(net(jobs.features(ids)) - 1).pow(2).mean() for net in self.net]
+            return sum(self.losses)
+
+        def backward(self, *_, **__):
+            for loss in self.losses:
+                loss.backward()
+
+    notes = jobs.run(TwoNetworks)
+    jobs.assert_as_replay(TwoNetworks, notes)
+    assert notes == jobs.run(TwoNetworks, mode="off")

@@ -105,3 +105,17 @@ def test_gradients_that_the_user_averages_are_not_averaged_again():
             optimizers[0].step()
 
     assert_as_on_stock(lambda: weights(train(ByHand)), 3)
+
+
+def test_gradients_that_are_written_into_the_same_tensors_in_every_step():
+    class InPlace(Program):
+        def step(self, x, optimizers, run):
+            parameters = list(self.parameters())
+            for parameter, gradient in zip(parameters, torch.autograd.grad(self(x).pow(2).mean(), parameters)):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                parameter.grad.data.copy_(gradient)
+            optimizers[0].step()
+
+    for rank in launch(lambda: mismatch(naive(programs.Healthy), weights(train(InPlace)))):
+        assert rank.value == []

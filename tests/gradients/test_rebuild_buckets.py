@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from harness import hooks, programs
+from harness import hooks, jobs, programs
 from harness.program import (
     WIDTH,
     assert_as_on_stock,
@@ -346,3 +346,27 @@ def test_a_gan_with_a_communication_hook_keeps_one_set_of_buckets():
     assert_right(Hooked)
     size = sum(parameter.numel() for parameter in Hooked().parameters())
     assert launch(lambda: sum(train(Hooked).log))[0].value >= size
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_cast_between_the_wrapping_and_the_first_batch(is_whole):
+    class Double(jobs.Job):
+        def cast(self):
+            (self.net if is_whole else self.net[2]).double()
+
+        def configure_optimizers(self):
+            if not dist.get_world_size() > 1:  # in the replay
+                self.cast()
+            return super().configure_optimizers()
+
+        def on_train_start(self):
+            self.cast()
+
+        def loss(self, ids):
+            hidden = self.net[:2](jobs.features(ids).to(self.net[0].weight.dtype))
+            return (self.net[2](hidden.double()) - 1).pow(2).mean()
+
+        def weights(self):
+            return [number for parameter in self.net.parameters() for number in parameter.flatten().tolist()]
+
+    jobs.assert_as_replay(Double, jobs.run(Double))

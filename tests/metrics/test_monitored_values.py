@@ -8,7 +8,7 @@ import numpy
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness.jobs import Job, checkpoints, rank, run, variant
+from harness.jobs import Job, Stream, checkpoints, rank, run, variant
 from harness.monitored import Monitored, Noting
 from harness.releases import LIGHTNING
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -213,3 +213,55 @@ def test_a_numpy_value():
     if (1, 0, 4) <= LIGHTNING < (1, 4):
         pytest.skip("stock cannot take the mean of those")
     assert [each["seen"] for each in run(Scores)] == [[4, 2.75]] * 2
+
+
+class NotingStop(pl.callbacks.EarlyStopping):
+    def _evaluate_stopping_criteria(self, current):
+        self.seen = [*getattr(self, "seen", []), float(current)]
+        return super()._evaluate_stopping_criteria(current)
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 7), reason="it validates by epochs")
+def test_a_stream_that_is_validated_every_so_many_steps():
+    class Streams(Job):
+        epochs, shards = -1, False
+
+        def options(self):
+            self.stopping = NotingStop("value", patience=9, check_on_train_epoch_end=False)
+            by_steps = {"max_steps": 6, "val_check_interval": 2, "check_val_every_n_epoch": None}
+            return {"callbacks": [self.stopping], **by_steps}
+
+        def train_dataloader(self):
+            return DataLoader(Stream(range(rank(), 40, 2)), 2)
+
+        def val_dataloader(self):
+            return DataLoader([0])
+
+        def validation_step(self, batch, index):
+            self.log("value", 10.0 * self.global_step + rank())
+
+        def on_train_end(self):
+            self.notes["seen"] = self.stopping.seen
+
+    assert [each["seen"] for each in run(Streams)] == [[20.5, 40.5, 60.5]] * 2
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="its early stopping has other methods")
+def test_a_second_loaders_key_without_its_number():
+    class Named(Job):
+        shards = False
+
+        def options(self):
+            self.stopping = NotingStop("worst1")
+            return {"callbacks": [self.stopping]}
+
+        def val_dataloader(self):
+            return [DataLoader([0]), DataLoader([0])]
+
+        def validation_step(self, batch, index, dataloader_idx):
+            self.log(f"worst{dataloader_idx}", 1.0 + rank(), reduce_fx="max", add_dataloader_idx=False)
+
+        def on_train_end(self):
+            self.notes["seen"] = self.stopping.seen
+
+    assert [each["seen"] for each in run(Named)] == [[2]] * 2

@@ -2,7 +2,7 @@
 
 import pytest
 import torch.distributed as dist
-from harness.jobs import SAMPLES, Job, failure, run, total_metric
+from harness.jobs import SAMPLES, Job, failure, rank, run, total_metric
 from harness.releases import LIGHTNING
 
 pytestmark = pytest.mark.skipif(LIGHTNING < (1, 5, 6), reason="its bar does not")
@@ -54,3 +54,18 @@ def test_without_a_bar_nothing_is_read_early():
             self.total.update(self.total.total.new_ones(1))
 
     assert run(Adds) == run(Adds, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING >= (2, 0), reason="it has no such hook")
+def test_rank_zero_reads_the_values_in_training_epoch_end():
+    class Prints(WithBar):
+        def training_epoch_end(self, outputs):
+            if rank() == 0:
+                self.notes["printed"].append(float(self.trainer.callback_metrics["total"]))
+
+        def on_train_epoch_end(self):
+            pass
+
+    stock = run(Prints, mode="off")
+    assert stock[0]["printed"] == [sum(SAMPLES)] * 2
+    assert run(Prints, group_timeout=10) == stock

@@ -60,6 +60,8 @@ class UnevenInputs(Patch):
         notice.has_stream = any(map(loaders.is_stream, loaders.loaders_in(trainer.train_dataloader)))
         interval = trainer.val_check_batch or 0
         notice.validation_interval = 0 if interval == math.inf else int(interval)
+        begun = self.fit.internals.loop.batches_begun
+        notice.first_batch = self.fit.find(begun) if begun else 0
 
     @override
     def on_epoch_notice(self, highest: Notice, lowest: Notice) -> None:
@@ -73,8 +75,15 @@ class UnevenInputs(Patch):
         self._counts = lowest.batch_count, longest
         if lengths_differ:
             self._for_this_epoch.enter_context(changed(trainer, fit.internals.loop.batch_count, longest))
+        if lengths_differ and highest.first_batch != lowest.first_batch:
+            self._resume_at(highest.first_batch)
         if lowest.validation_interval not in (0, highest.validation_interval):
             self._for_this_epoch.enter_context(changed(trainer, "val_check_batch", highest.validation_interval))
+
+    def _resume_at(self, index: int) -> None:
+        """From 2.5, a rank whose shard ended before the checkpoint's batch goes back to batch 0. Undo that."""
+        progress = self.fit.trainer.fit_loop.epoch_loop.batch_progress.current
+        progress.ready = progress.started = progress.processed = progress.completed = index
 
     def _fetch_for_epoch(self, stock: Fetch, first_index: int) -> Fetch | None:
         if self._counts is None:

@@ -58,10 +58,12 @@ class EvenEpoch:
 
     def _compare(self, mine: Fetched | None) -> tuple[bool, bool]:
         """Return whether any rank has a batch now, and whether any has one after it."""
+        is_first = self.count == self._first_index
         if self._notices is None:
+            if is_first and self.shortest <= self.count < self._longest:
+                self._borrow(mine)
             return self.count < self._longest, self.count + 1 < self._longest
         self._notices.send([mine is not None, self._has_more, self._own_batches])
-        is_first = self.count == self._first_index
         if self._has_more and not is_first:
             return True, True
         (any_has_one, any_has_more, _), (all_have_one, _, fewest) = self._notices.read()
@@ -72,7 +74,7 @@ class EvenEpoch:
         return bool(any_has_one), bool(any_has_more)
 
     def _borrow(self, mine: Fetched | None) -> None:
-        """Get a batch from another rank, because the hooks of a rank whose shard is empty need one to look at."""
+        """Get a batch from another rank. One whose shard is empty, or ended before a resume, has none to repeat."""
         ranks = self._fit.ranks
         source = -int(ranks.highest([-ranks.rank if mine else -ranks.size])[0])
         batch = copy_of(mine.item, lambda tensor: tensor.cpu()) if mine and ranks.rank == source else None

@@ -169,8 +169,9 @@ class RunningTotals(FitListener):
 
     def _hooks_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fit, results = self._fit, self._fit.trainer._results
-        # After the last epoch stock lets the other ranks go, however long rank 0's hooks take.
-        if fit.is_evaluating or self._have_keys_differed or not fit.is_last_epoch:
+        # At a run's end stock lets the other ranks go, however long rank 0's hooks take.
+        ends_run = not fit.trains or (fit.is_last_epoch and not fit.is_evaluating)
+        if self._have_keys_differed or not ends_run:
             self._answer_for_hooks()
         self._may_hooks_log = False
         self._outdated, self._computed_for_others = self._outdated + self._computed_for_others, []
