@@ -19,7 +19,7 @@ from compat.stacks import EDGES, STACKS  # noqa: E402
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
 OLD_AND_NEW = ["1.6", "2.6"]
-SIDE_BY_SIDE = ["--numprocesses=3", "--dist=worksteal"]  # more than two cores, since many tests wait for a late rank
+SIDE_BY_SIDE = ["--numprocesses=4", "--dist=worksteal"]  # more than two cores, since many tests wait for a late rank
 LIBRARIES = ROOT / "libraries"
 HAVE_THE_WHEEL = set()  # the environments that this run has installed it in
 RESULTS = ROOT / "out" / "matrix"

@@ -9,16 +9,34 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 from ..fit.fit import note_change
 from ..ranks.collectives import Ranks, digest_of
-from .loaders import key_of, length_of, numbers_in
+from .loaders import fields_of, key_of, length_of, numbers_in
 from .random_streams import GLOBAL_STREAMS, RandomStreams, States, digests_of, seeded_states
 
 _LONGEST_LIST = 1_000_000  # unless the data set is about as long
 _ITEMS_COMPARED = 1024
 _ITEMS_AT_A_TIME = 256  # of a sampler that is endless
+
+
+class _Begun(NamedTuple):
+    """A pass that was started early, and the sampler's attributes at that time."""
+
+    items: Iterator[Any]
+    numbers: dict[Any, int]
+    objects: dict[str, Any]
+
+    def still_holds(self, sampler: Any) -> bool:
+        """Return True unless somebody has since set another epoch, or given the sampler other indices or weights."""
+        objects = _objects_in(sampler)
+        are_same = all(objects.get(name) is value for name, value in self.objects.items())
+        return are_same and self.numbers == numbers_in(sampler)
+
+
+def _objects_in(sampler: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields_of(sampler).items() if not (callable(value) or type(value) is int)}
 
 
 class Draw:
@@ -34,7 +52,7 @@ class Draw:
         self._items: list[Any] = []
         self._states: States = {}  # that take the place of the global ones
         self.differing: list[str] = []  # the global streams in which the ranks differed
-        self._begun: tuple[list[Any], Iterator[Any], Any] | None = None  # items, the rest, and the sampler's numbers
+        self._begun: _Begun | None = None
         self._agreements = 0
 
     def __len__(self) -> int:
@@ -73,15 +91,13 @@ class Draw:
         """Start the next pass early, and return so many of its items. They are kept for that pass."""
         items = self._draw()
         first = list(itertools.islice(items, count))
-        self._begun = first, items, numbers_in(self._sampler)
+        self._begun = _Begun(itertools.chain(first, items), numbers_in(self._sampler), _objects_in(self._sampler))
         return first
 
     def next_pass(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
         self._note(self.change, "dealing")
-        if begun and begun[2] == numbers_in(self._sampler):  # so nobody has set another epoch since
-            return itertools.chain(*begun[:2])
-        return self._draw()
+        return begun.items if begun and begun.still_holds(self._sampler) else self._draw()
 
     def _draw(self) -> Iterator[Any]:
         self.count, self.digest = self.count + 1, None
@@ -89,15 +105,16 @@ class Draw:
         is_on_main_thread = threading.current_thread() is threading.main_thread()
         if self.is_endless or (self.are_batches and is_on_main_thread):
             return self._draw_lazily()
-        with self._in_shared_states(with_note=True):
+        with self._in_shared_states(self._states, with_note=True):
             items = list(self._sampler)
         self._keep_digest(items[:: len(items) // _ITEMS_COMPARED + 1])
         return iter(items)
 
     def _draw_lazily(self) -> Iterator[Any]:
         items = (item for item in self._sampler)
+        states = self._states  # new ones are for the next pass, since the ranks pause at different items of this one
         for number in itertools.count():
-            with self._in_shared_states(with_note=number == 0):
+            with self._in_shared_states(states, with_note=number == 0):
                 chunk = list(itertools.islice(items, 1 if self.are_batches else min(1 + number, _ITEMS_AT_A_TIME)))
             if not chunk:
                 return
@@ -106,12 +123,12 @@ class Draw:
             yield from chunk
 
     @contextlib.contextmanager
-    def _in_shared_states(self, with_note: bool) -> Iterator[None]:
+    def _in_shared_states(self, states: States, with_note: bool) -> Iterator[None]:
         def digests() -> dict[str, int]:
-            return digests_of({name: self._states[name] for name in self.differing if name in self._states})
+            return digests_of({name: states[name] for name in self.differing if name in states})
 
         before = digests() if with_note else None
-        with RandomStreams().swapped(self._states):
+        with RandomStreams().swapped(states):
             yield
         if before and before != digests():
             self._note(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import itertools
+import math
 import weakref
 import zlib
 from collections import Counter
@@ -19,21 +20,24 @@ from .loaders import fields_of, iterates_as, key_of, length_of, samplers_in
 
 _ITEMS_OF_ENDLESS = 16
 _SAMPLES_COMPARED = 256
+_MOST = 0.9
 _known: weakref.WeakKeyDictionary[Any, dict[Any, bool]] = weakref.WeakKeyDictionary()  # by trainer, for reloads
 
 
-def shards_itself(draw: Draw, dataset: Any, ranks: Ranks, trainer: Any, holds_shard: bool) -> bool:
+def shards_itself(
+    draw: Draw, dataset: Any, ranks: Ranks, trainer: Any, holds_shard: bool, stock_keeps_it: bool
+) -> bool:
     """Return True if it gives each rank samples of its own. It is a collective.
 
     A short one that holds a DistributedSampler does, and a long one that holds none does not. Of any other, the ranks'
-    draws from one random state show it.
+    draws from one random state show it. They are also compared if `stock_keeps_it` whole, since batches may be short.
     """
     sampler = draw._sampler
     if iterates_as(sampler, RandomSampler, WeightedRandomSampler):
         return False
     known, kind = _known.setdefault(trainer, {}), (type(sampler), draw.is_training, length_of(sampler))
     is_long, is_new = ranks.highest([not _is_short(draw, dataset, ranks.size), kind not in known])
-    if bool(is_long) != holds_shard:
+    if bool(is_long) != holds_shard and not (is_long and stock_keeps_it):
         return holds_shard
     if is_new:
         samples = _first_samples(draw)
@@ -46,6 +50,11 @@ def shards_itself(draw: Draw, dataset: Any, ranks: Ranks, trainer: Any, holds_sh
                 f"{type(sampler).__name__} looks as if it shards by itself, but the ranks' draws are not disjoint, so "
                 "it is sharded again. If each rank is meant to get all that it yields, set "
                 "use_distributed_sampler=False, or before Lightning 2.0 replace_sampler_ddp=False."
+            )
+        if known[kind] and ranks.rank == 0 and not stock_keeps_it and _looks_whole(draw, samples, dataset):
+            warn(
+                f"{type(sampler).__name__} gives the ranks different batches, so it is taken to shard by itself. But "
+                "they seem to cover the whole data set. If it does not shard, give its generator one seed on all ranks."
             )
     return known[kind]
 
@@ -78,6 +87,13 @@ def _looks_distributed(sampler: Any, size: int) -> bool:
     """Return True if it has a DistributedSampler's `rank` and `num_replicas`. That is a guess, so it only warns."""
     fields = fields_of(sampler)
     return "rank" in fields and type(fields.get("num_replicas")) is int and fields["num_replicas"] == size
+
+
+def _looks_whole(draw: Draw, batches: list[Any], dataset: Any) -> bool:
+    """Return True if batches like the first would make most of the data set. That is a guess, so it only warns."""
+    if not (draw.are_batches and batches and isinstance(batches[0], tuple)) or _holds_rank(draw._sampler, 0):
+        return False
+    return (length_of(draw._sampler) or 0) * len(batches[0]) >= _MOST * (length_of(dataset) or math.inf)
 
 
 def _are_shards(samples: list[Any], holds_rank: bool, ranks: Ranks) -> bool:

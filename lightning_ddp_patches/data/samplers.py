@@ -130,13 +130,15 @@ def _sampler_of_rank(request: LoaderRequest, loader: Any, stock: Any) -> Any:
     return DealtSampler(draw, stock.rank, stock.num_replicas, run_length, pads=not request.is_predicting)
 
 
-def _is_left_whole(request: LoaderRequest, loader: Any, draw: Draw, may_shard_itself: bool = True) -> bool:
+def _is_left_whole(
+    request: LoaderRequest, loader: Any, draw: Draw, may_shard_itself: bool = True, stock_keeps_it: bool = False
+) -> bool:
     ranks = ranks_at_loader_setup(request.trainer)
     if ranks:
         agree_on_states([draw], ranks)
     draw.is_whole = loaders.is_sharded(loader, world_size_of(request.trainer))
     if ranks and may_shard_itself:
-        draw.is_whole = shards_itself(draw, loader.dataset, ranks, request.trainer, holds_shard=draw.is_whole)
+        draw.is_whole = shards_itself(draw, loader.dataset, ranks, request.trainer, draw.is_whole, stock_keeps_it)
     draw.change = _SHARDS_ITSELF if draw.is_whole else None
     return draw.is_whole
 
@@ -162,8 +164,9 @@ def _shard_batches(request: LoaderRequest, loader: Any) -> Any:
         return request.stock(loader) if built is None else built
     source = _one_epoch_of(loader)
     draw = Draw(source, loader.dataset, request.is_training, are_batches=True)
-    if _is_left_whole(request, loader, draw):
-        if built is not None and built.batch_sampler is not None:
+    stock_keeps_it = built is not None and built.batch_sampler is not None
+    if _is_left_whole(request, loader, draw, stock_keeps_it=stock_keeps_it):
+        if stock_keeps_it:
             return built
         dealt = DealtBatches(draw, 0, 1, pads=False)
     else:

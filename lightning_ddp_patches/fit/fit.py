@@ -109,6 +109,7 @@ class Fit(Run):
         # Where the loop is.
         self.epoch = -1  # that has begun its batches. Releases differ in when `current_epoch` moves on
         self.batch_index: int | None = None  # of training
+        self.is_in_batch = False  # of training. For a batch that is None, Lightning runs no hook and no step
         self.is_evaluating = False
         self.calling_hook: str | None = None  # for which Lightning is calling the callbacks
         self.has_shared_step = False  # in this batch: a synchronising backward, or a step on bare gradients

@@ -70,7 +70,8 @@ class Meetings(FitListener):
         result, fit = wrapped(*args, **kwargs), self._fit
         if fit.is_evaluating or fit.batch_index is None:
             return result
-        if fit.is_batch_shared and fit.can_talk:
+        has_run, fit.is_in_batch = fit.is_in_batch, False
+        if has_run and fit.is_batch_shared and fit.can_talk:
             self.catch_up()
             # All wait for the first, which shows whether the ranks are at the same batch.
             notice = Notice(waits=not self._has_sent_after_batch, batch_index=fit.batch_index)

@@ -34,7 +34,7 @@ def _start_batch(fit: Fit, args: tuple[Any, ...]) -> None:
     if fit.batch_index is None:
         fit.until_first_batch.undo()
     fit.batch_index = args[1] if len(args) > 1 and isinstance(args[1], int) else 0
-    fit.has_shared_step = False
+    fit.is_in_batch, fit.has_shared_step = True, False
     fit.tell.on_batch(args[0] if args else None, 0)
     fit.tell.on_batch_start(fit.batch_index)
 

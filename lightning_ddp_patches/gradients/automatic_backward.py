@@ -13,6 +13,8 @@ from typing import Any
 from ..fit.listener import override
 from ..fit.patch import Patch
 from ..patching.versions import Releases
+from .autograd import Backward
+from .averager import Averager
 from .faults import Fault
 
 
@@ -36,9 +38,20 @@ class AutomaticBackward(Patch):
             averager.is_in_synchronising_backward = False
         if averager.reductions == reductions:
             averager.refuse_retry()  # the module's `backward` hook may have swallowed an error
-            had_local_gradients = bool(averager.local)
-            if averager.average_now(has_loss=False) or had_local_gradients:
-                averager.owner.note_fault(Fault.NO_GRADIENT)
-            else:  # the hook may have put the backward off on every rank, and stock would still average it
-                averager.is_arming_requested = True
+            _take_part_without_loss(averager)
         return result
+
+    @override
+    def on_empty_backward(self, backward: Backward) -> None:
+        """Take part at once if no other backward can follow. Before 1.4, AMP unscales before `_backward` ends."""
+        fit, averager = self.fit, self.fit.averager
+        if averager and averager.is_in_synchronising_backward and fit.is_automatic and not fit.has_own_hook("backward"):
+            _take_part_without_loss(averager)
+
+
+def _take_part_without_loss(averager: Averager) -> None:
+    had_local_gradients = bool(averager.local)
+    if averager.average_now(has_loss=False) or had_local_gradients:
+        averager.owner.note_fault(Fault.NO_GRADIENT)
+    else:  # the hook may have put the backward off on every rank, and stock would still average it
+        averager.is_arming_requested = True

@@ -66,10 +66,21 @@ class Rebuilder:
         averager.rebuilder = self
         averager.cleanup.enter_context(_watching_moves)
         # A hook such as `on_fit_start` runs after the wrapping, and may have cast the model.
-        self.moved = {id(parameter): parameter for parameter in wrappers.take_moved(averager.ddp, averager.parameters)}
+        self.note_moved(wrappers.take_moved(averager.ddp, averager.parameters))
         self._newcomers = self.new_parameters.find()
         if averager.ranks.highest([bool(self._newcomers or self.moved)])[0]:
             self._rebuild_if_needed()
+
+    def note_moved(self, parameters: list[torch.Tensor]) -> None:
+        """Note that these have a new accumulator, since their type or device has changed."""
+        averager = self._averager
+        moved = {id(parameter): parameter for parameter in parameters if id(parameter) in averager.reducer_of}
+        optimizers = averager.owner.optimizers() if moved else None
+        if optimizers and averager.stock_finds_unused:
+            # Stock passes over a copy that is not trained, such as a moving average, wherever a rank has put it.
+            optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+            moved = {key: parameter for key, parameter in moved.items() if key in optimized}
+        self.moved.update(moved)
 
     def reaches_new(self, backward: Backward) -> bool:
         """Return True if a backward that all ranks may be running reaches a parameter that no reducer has yet."""
@@ -213,7 +224,7 @@ def _note_moves(wrapped: Any, module: Any, args: tuple[Any, ...], kwargs: dict[s
     moved = [parameter for parameter, kind in zip(own, kinds) if (parameter.dtype, parameter.device) != kind]
     for averager in list(wrappers.averagers.values()) if moved else ():
         if averager.rebuilder:
-            averager.rebuilder.moved.update((id(one), one) for one in moved if id(one) in averager.reducer_of)
+            averager.rebuilder.note_moved(moved)
     return result
 
 

@@ -142,6 +142,7 @@ class Reducer:
         has_nothing = self.finds_unused and parameters[0].grad is None and not (self.sparse or self.discarded())
         if has_nothing and MARK_WITHOUT_GRADIENT_IS_NO_USE:
             # A zero would give a gradient to a parameter that perhaps no rank has used.
+            synchronize_stream(parameters[0].device)  # or the buckets could be zeroed while the last step uses them
             with self._hooks_muted(parameters):
                 run_unheard([self._markers[id(parameters[0])]])
         else:

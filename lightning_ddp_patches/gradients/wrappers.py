@@ -35,7 +35,7 @@ class CommHook(NamedTuple):
 
 averagers: dict[int, Averager] = {}  # by the id of each of their reducers
 _trainable_at_first: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
-_kinds_at_first: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()  # by parameter's id
+_kinds_at_first: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()  # by reducer
 _hooks: weakref.WeakKeyDictionary[Any, CommHook] = weakref.WeakKeyDictionary()  # by reducer
 
 
@@ -61,7 +61,7 @@ def take_parameters(ddp: Any, ranks: Ranks) -> list[torch.Tensor]:
 
 def take_moved(ddp: Any, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return those that have another type or device than when the wrapper was built. Only the first call knows."""
-    kinds = _kinds_at_first.pop(ddp, {})
+    kinds = _kinds_at_first.pop(ddp.reducer, {})
     return [one for one in parameters if id(one) in kinds and kinds[id(one)] != (one.dtype, one.device)]
 
 
@@ -93,7 +93,7 @@ def _trainable_in(ddp: Any) -> dict[str, torch.Tensor]:
 def _note_construction(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = wrapped(*args, **kwargs)
     trainable = _trainable_at_first[ddp] = _trainable_in(ddp)
-    _kinds_at_first[ddp] = {id(parameter): (parameter.dtype, parameter.device) for parameter in trainable.values()}
+    _kinds_at_first[ddp.reducer] = {id(one): (one.dtype, one.device) for one in trainable.values()}
     return result
 
 

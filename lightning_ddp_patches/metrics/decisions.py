@@ -64,7 +64,9 @@ class Decisions:
     def _callback_of(self, callback: Any, is_users_hook: bool) -> Any:
         def decide(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             # The user may call a callback's method too, and on one rank.
-            is_lightnings_call = self._fit.calling_hook or not self._fit.internals.log.decides_in_hooks
+            fit, hook = self._fit, self._fit.calling_hook
+            is_in_lightnings_hook = hook and (is_users_hook or not fit.is_own_hook(callback, hook))
+            is_lightnings_call = is_in_lightnings_hook or not fit.internals.log.decides_in_hooks
             keys = _keys_of(callback) if is_lightnings_call else []
             with self._deciding(Decision(type(callback).__name__, keys, [], is_users_hook)):
                 return wrapped(*args, **kwargs)

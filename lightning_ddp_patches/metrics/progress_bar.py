@@ -29,7 +29,7 @@ class ProgressBar(Patch):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._applies = False
+        self._applies = self._has_epoch_ended = False
         self._until_said: Wraps | None = None
         self._read_early: dict[Label, Any] = {}
 
@@ -54,9 +54,16 @@ class ProgressBar(Patch):
     @override
     def on_epoch_end(self) -> None:
         fit = self.fit
-        if self._applies and fit.can_meet and fit.internals.log.read and not self._until_said:
+        # From 2.0 Lightning calls the hook twice, and the bar is in the first round.
+        is_first, self._has_epoch_ended = not self._has_epoch_ended, True
+        if is_first and self._applies and fit.can_meet and fit.internals.log.read:
             self._until_said = Wraps()
             fit.wrap_target(fit.internals.log.read, self._read, self._until_said)
+
+    @override
+    def on_epoch_done(self) -> None:
+        self._has_epoch_ended = False
+        self._stop_listening()
 
     def _read(self, wrapped: Any, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._pending():

@@ -33,8 +33,8 @@ class Ranks:
         self.size: int = group.size()
         self._can_send_directly = device.type == "cpu" and 1 < self.size <= MOST_RANKS and is_gloo(group)
         # If gloo's thread were the last to hold a tensor, it would enter Python to free it. A loader worker that is
-        # forked at that moment never starts.
-        self._kept_alive: deque[Any] = deque(maxlen=4)
+        # forked at that moment never starts. But a worker that inherits a tensor of NCCL's as garbage aborts on it.
+        self._kept_alive: deque[Any] = deque(maxlen=0 if device.type == "cuda" and not is_gloo(group) else 4)
 
     def highest(self, numbers: Sequence[float]) -> list[float]:
         """Return the highest value that any rank gave for each number."""

@@ -30,6 +30,7 @@ class LoopInternals(NamedTuple):
     batches_begun: str | None = None  # in this epoch, which a resumed one does not start at
     train_start: Method | None = None  # calls `on_train_start`, where the loop then looks at `should_stop`
     loader_setup: Target | None = None  # counts the training loader's batches, for `estimated_stepping_batches`
+    fetches_indices: bool = False  # its fetcher yields (batch, batch index, loader index)
     stream_end_is_a_step: bool = False  # `global_step` moves on once more when a loader without a length ends
     saves_after_failure: Method | None = None  # the last checkpoint, which an exception does not skip
 
@@ -101,4 +102,5 @@ LOOP_INTERNALS = {
     "1.5": _V1_5,
     "1.6": _V1_6,
     "2.0": _V2_0,
+    "2.1": _V2_0._replace(fetches_indices=True),
 }

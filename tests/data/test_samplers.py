@@ -650,3 +650,66 @@ def test_a_sampler_without_a_length_that_is_its_own_iterator_and_shards_by_itsel
 
     notes = run(job_of(lambda: DataLoader(NoLength(), 2, sampler=Cuts()), epochs=2))
     assert [sorted(each) for each in orders(notes)] == [SAMPLES] * 2
+
+
+def test_a_batch_sampler_that_draws_as_it_yields_while_workers_read_ahead():
+    class Episodes(data.Sampler):
+        def __init__(self):
+            pass
+
+        def __iter__(self):
+            return (numpy.random.choice(1000, 2).tolist() for _ in range(len(self)))
+
+        def __len__(self):
+            return 16
+
+    first, second = run(job_of(lambda: DataLoader(range(1000), batch_sampler=Episodes(), num_workers=1)))
+    batches = [tuple(ids) for each in (first, second) for _, ids in each["steps"]]
+    assert len(set(batches)) == len(batches) == 16
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 7), reason="it builds no batch sampler again")
+def test_a_batch_sampler_that_shards_by_itself_and_has_short_batches():
+    class OwnBuckets(data.BatchSampler):
+        def __iter__(self):
+            return ([n, n + 2] for n in range(rank(), 16, 4))
+
+        def __len__(self):
+            return 4
+
+    job = job_of(lambda: DataLoader(SAMPLES, batch_sampler=OwnBuckets(data.SequentialSampler(SAMPLES), 3, False)))
+    notes = run(job)
+    assert sorted(orders(notes)[0]) == SAMPLES
+    assert notes == run(job, mode="off")
+
+
+def test_indices_that_a_hook_puts_in_before_the_first_epoch():
+    class Mined(InPlace):
+        def __iter__(self):
+            return iter(self.order)
+
+    class Mines(Job):
+        def train_dataloader(self):
+            self.sampler = Mined()
+            self.sampler.order = [0, 1, 2, 3]
+            return DataLoader(SAMPLES, 2, sampler=self.sampler)
+
+        def on_train_epoch_start(self):
+            self.sampler.order = [12, 13, 14, 15]
+
+    assert sorted(orders(run(Mines))[0]) == [12, 13, 14, 15]
+
+
+def test_a_batch_sampler_with_an_unseeded_generator_and_no_batch_size_is_named():
+    class ByTokens(data.Sampler):
+        def __init__(self):
+            self.generator = numpy.random.default_rng(rank())  # as different as unseeded ones
+
+        def __iter__(self):
+            return iter(self.generator.permutation(16).reshape(4, 4).tolist())
+
+        def __len__(self):
+            return 4
+
+    (said,) = run(job_of(lambda: DataLoader(SAMPLES, batch_sampler=ByTokens())), warns=True)[0]["said"]
+    assert "ByTokens gives the ranks different batches" in said and "give its generator one seed" in said

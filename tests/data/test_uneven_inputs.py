@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from harness import device_cases
 from harness.jobs import (
+    Job,
     Stream,
     apart,
     assert_as_replay,
@@ -479,3 +480,42 @@ def test_a_step_that_fetches_for_itself_is_left_stock():
             return self.loss(self.note(fetched[0] if isinstance(fetched, tuple) else fetched))
 
     assert run(Fetching) == run(Fetching, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="it has no estimated_stepping_batches")
+def test_the_estimate_follows_a_loader_that_is_reloaded_shorter():
+    class Shrinks(Job):
+        epochs = 2
+
+        def options(self):
+            return {"reload_dataloaders_every_n_epochs": 1}
+
+        def train_dataloader(self):
+            return DataLoader(range(16 - 8 * self.current_epoch), 2)
+
+        def on_train_epoch_start(self):
+            self.notes["estimates"].append(self.trainer.estimated_stepping_batches)
+
+    assert [each["estimates"] for each in run(Shrinks)] == [[8, 4]] * 2
+
+
+@pytest.mark.skipif(not (1, 5) <= LIGHTNING < (2, 5, 2), reason="stock does not finish it")
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("lost", [0, 8])
+def test_a_stream_that_yields_none_on_one_rank(saves, lost):
+    class Corrupt(Job):
+        shards = False
+
+        def options(self):
+            return {"max_steps": 6, "callbacks": [checkpoints()] if saves else []}
+
+        def train_dataloader(self):
+            def collate(ids):
+                return None if lost in ids else torch.tensor(ids)
+
+            return DataLoader(Stream(range(rank(), 60, 2)), 2, collate_fn=collate)
+
+        def loss(self, ids):
+            return super().loss(ids % 16)
+
+    assert run(Corrupt, group_timeout=10) == run(Corrupt, mode="off")

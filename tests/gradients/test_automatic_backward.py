@@ -8,6 +8,7 @@ import warnings
 import weakref
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from harness import hooks, jobs, programs
@@ -287,3 +288,30 @@ def test_a_backward_hook_that_runs_one_backward_for_each_network(finds_unused):
     notes = jobs.run(TwoNetworks)
     jobs.assert_as_replay(TwoNetworks, notes)
     assert notes == jobs.run(TwoNetworks, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="its plugins are given in other ways")
+def test_a_rank_with_a_constant_loss_has_the_mean_before_the_precision_plugin_unscales_it():
+    """Before 1.4, Lightning's own plugin for AMP unscales there."""
+    plugins = pl.plugins.precision
+
+    class Unscales(getattr(plugins, "Precision", None) or plugins.PrecisionPlugin):
+        def backward(self, first, second, *args, **kwargs):
+            module = second if torch.is_tensor(first) else first
+            first, second = (4 * one if torch.is_tensor(one) else one for one in (first, second))
+            super().backward(first, second, *args, **kwargs)
+            for parameter in module.parameters():
+                if parameter.grad is not None:
+                    parameter.grad /= 4
+
+    class Skips(jobs.Job):
+        def options(self):
+            return {"plugins": [Unscales()]}
+
+        def training_step(self, ids, index):
+            if (jobs.rank(), index) == (1, 2):
+                self.note(ids[:0])
+                return torch.zeros((), requires_grad=True)
+            return super().training_step(ids, index)
+
+    jobs.assert_as_replay(Skips, jobs.run(Skips))

@@ -370,3 +370,22 @@ def test_a_cast_between_the_wrapping_and_the_first_batch(is_whole):
             return [number for parameter in self.net.parameters() for number in parameter.flatten().tolist()]
 
     jobs.assert_as_replay(Double, jobs.run(Double))
+
+
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_batch_end"])
+def test_a_copy_that_no_optimizer_holds_may_be_cast_on_one_rank(hook):
+    class WithCopy(jobs.Job):
+        def __init__(self):
+            super().__init__()
+            self.average = self.make_net()
+
+        def options(self):
+            return {"ddp": {"find_unused_parameters": True}}
+
+    def cast(self, *_):
+        if jobs.rank() == 0:
+            self.average.double()
+
+    job = jobs.variant(WithCopy, **{hook: cast})
+    on, off = jobs.run(job, warns=True, group_timeout=10), jobs.run(job, mode="off")
+    assert [each["weights"] for each in on] == [each["weights"] for each in off]

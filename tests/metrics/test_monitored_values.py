@@ -265,3 +265,21 @@ def test_a_second_loaders_key_without_its_number():
             self.notes["seen"] = self.stopping.seen
 
     assert [each["seen"] for each in run(Named)] == [[2]] * 2
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 6), reason="that method is no decision there")
+def test_a_checkpoint_that_reads_its_candidates_on_rank_zero_after_a_batch():
+    class Exports(pl.callbacks.ModelCheckpoint):
+        def on_train_batch_end(self, trainer, module, *_):
+            if rank() == 0:
+                module.notes["read"].append(float(self._monitor_candidates(trainer)["value"]))
+
+    class Exported(Job):
+        def options(self):
+            return {"callbacks": [Exports("saved", monitor="value")]}
+
+        def training_step(self, ids, index):
+            self.log("value", float(index))
+            return super().training_step(ids, index)
+
+    assert run(Exported, group_timeout=10)[0]["read"] == [0, 1, 2, 3]

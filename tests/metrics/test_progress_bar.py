@@ -69,3 +69,14 @@ def test_rank_zero_reads_the_values_in_training_epoch_end():
     stock = run(Prints, mode="off")
     assert stock[0]["printed"] == [sum(SAMPLES)] * 2
     assert run(Prints, group_timeout=10) == stock
+
+
+def test_a_collective_after_the_bars_hook_in_the_next_epochs_first_batch():
+    class Talks(WithBar):
+        def on_train_epoch_end(self):
+            pass
+
+        def on_train_batch_end(self, *_):
+            dist.all_reduce(self.net[0].weight.detach().clone())
+
+    assert run(Talks, group_timeout=10) == run(Talks, mode="off")

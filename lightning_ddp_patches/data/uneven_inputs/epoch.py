@@ -31,9 +31,10 @@ class EvenEpoch:
     ) -> None:
         self._fit, self._stock, self._notices, self._standing_by = fit, stock, notices, standing_by
         self._own_count, self._longest = own_count, counts[1]
-        self.count = self._own_batches = self._first_index = first_index  # `count` is of all batches so far
+        self.count = self._own_batches = first_index  # `count` is of all batches so far
         self.shortest = math.inf if notices else counts[0]  # as far as this rank has heard
         self._has_more = self._does_any_rank_have_more = True
+        self._has_compared = False
         self._spare: Any = None
 
     def fetch(self) -> Fetched | None:
@@ -44,6 +45,9 @@ class EvenEpoch:
             return mine
         if not self._does_any_rank_have_more:
             return None
+        if mine and self._notices and self._has_more and self._is_none(mine):
+            self.count += 1
+            return mine  # Lightning passes over it, so the other ranks' fetch pairs with this rank's next
         # A stream that claims a length is not read ahead, so any of its batches may turn out to be the last.
         if mine and not (self._has_more and self._own_count == math.inf):
             self._spare = copy_of(mine.item)  # hooks may change a batch's containers in place
@@ -56,9 +60,12 @@ class EvenEpoch:
             self._standing_by.before_batch(is_repeated=mine is None)
         return Fetched(mine.item if mine else copy_of(self._spare), is_last=not self._does_any_rank_have_more)
 
+    def _is_none(self, fetched: Fetched) -> bool:
+        return (fetched.item[0] if self._fit.internals.loop.fetches_indices else fetched.item) is None
+
     def _compare(self, mine: Fetched | None) -> tuple[bool, bool]:
         """Return whether any rank has a batch now, and whether any has one after it."""
-        is_first = self.count == self._first_index
+        is_first, self._has_compared = not self._has_compared, True
         if self._notices is None:
             if is_first and self.shortest <= self.count < self._longest:
                 self._borrow(mine)

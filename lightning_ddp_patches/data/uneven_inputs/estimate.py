@@ -12,7 +12,8 @@ from ...patching.wrapping import Wraps
 from ...releases.lightning import Internals
 from ..loader_requests import changed, takes_part
 
-_longest: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()  # by trainer
+# By trainer: the batches of this rank's first loader, and of the longest rank's.
+_counts: weakref.WeakKeyDictionary[Any, tuple[float, float]] = weakref.WeakKeyDictionary()
 
 
 def estimate_from_longest_shard(package: str, internals: Internals, wraps: Wraps) -> None:
@@ -29,13 +30,15 @@ def estimate_from_longest_shard(package: str, internals: Internals, wraps: Wraps
         if is_first and trainer.train_dataloader is not None and takes_part(trainer, package, internals):
             ranks = ranks_at_loader_setup(trainer)
             if ranks:
-                _longest[trainer] = ranks.highest([trainer.num_training_batches])[0]
+                count = trainer.num_training_batches
+                _counts[trainer] = count, ranks.highest([count])[0]
         return result
 
     def estimate(trainer: Any) -> Any:
         own = stock.__get__(trainer)  # which sets the loader up
-        longest = _longest.get(trainer, 0)
-        if not trainer.num_training_batches < longest < float("inf"):
+        count, longest = _counts.get(trainer, (0, 0))
+        is_same_loader = trainer.num_training_batches == count
+        if not (is_same_loader and count < longest < float("inf")):
             return own
         with changed(trainer, internals.loop.batch_count, int(longest)):
             of_longest = stock.__get__(trainer)

@@ -88,7 +88,7 @@ class Watchdog:
 
     def _watch_collectives(self) -> None:
         """Note where collectives are called. On an accelerator the host goes on past one that is stuck."""
-        strategy = getattr(self._trainer, "strategy", None) or getattr(self._trainer, "training_type_plugin", None)
+        strategy = self._strategy
         metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", None)
         for owner, name in (*((strategy, name) for name in _OF_STRATEGY), (metric_class, "_sync_dist")):
             if hasattr(owner, name):
@@ -100,11 +100,13 @@ class Watchdog:
         return wrapped(*args, **kwargs)
 
     @property
+    def _strategy(self) -> Any:
+        return getattr(self._trainer, "strategy", None) or getattr(self._trainer, "training_type_plugin", None)
+
+    @property
     def _device(self) -> Any:
-        strategy = getattr(self._trainer, "strategy", None)
-        return getattr(strategy, "root_device", None) or getattr(
-            module_of(self._trainer), "device", torch.device("cpu")
-        )
+        of_strategy = getattr(self._strategy, "root_device", None)  # the module moves there only after `setup`
+        return of_strategy or getattr(module_of(self._trainer), "device", torch.device("cpu"))
 
     def _open_mailbox(self) -> None:
         if self._mailbox is None:
