@@ -114,7 +114,8 @@ class FabricInstallation:
             self._run = FabricRun(self._package, self._settings, fabric.strategy)
             self._run.start()
         run = self._run
-        roll_call = RollCall(default_group(), "fabric", repr((__version__, run.patches, run.wants_full_engine)))
+        group = getattr(fabric.strategy, "_ddp_kwargs", {}).get("process_group") or default_group()
+        roll_call = RollCall(group, "fabric", repr((__version__, run.patches, run.wants_full_engine)))
         if run.patches and not run.left_stock:
             roll_call.answer()
         result = setup(*args, **kwargs)

@@ -216,6 +216,10 @@ class Fit(Run):
         """Return True if every rank runs this batch. Ranks that accumulate to budgets of their own share only some."""
         return self.has_shared_step or (self.in_lockstep and self.is_automatic)
 
+    def accumulates_at(self, index: int) -> bool:
+        """Return True if Lightning keeps this batch's gradients local, so a rank that skips it stays in step."""
+        return bool(self.is_automatic and (index + 1) % self.trainer.accumulate_grad_batches)
+
     @property
     def is_last_batch(self) -> bool:
         is_counted_last = self.batch_index is not None and self.batch_index + 1 >= self.trainer.num_training_batches

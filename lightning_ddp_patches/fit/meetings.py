@@ -68,13 +68,14 @@ class Meetings(FitListener):
 
     def _batch_done(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, fit = wrapped(*args, **kwargs), self._fit
-        if fit.is_evaluating or fit.batch_index is None:
+        if fit.is_evaluating:
             return result
-        has_run, fit.is_in_batch = fit.is_in_batch, False
-        if has_run and fit.is_batch_shared and fit.can_talk:
+        index = self._index_of_shared_batch()
+        fit.is_in_batch = False
+        if index is not None and fit.can_talk:
             self.catch_up()
             # All wait for the first, which shows whether the ranks are at the same batch.
-            notice = Notice(waits=not self._has_sent_after_batch, batch_index=fit.batch_index)
+            notice = Notice(waits=not self._has_sent_after_batch, batch_index=index)
             fit.tell.on_notice_due(notice)
             self._notices.send(vars(notice).values())
             self._has_sent_after_batch = self._is_unheard = True
@@ -86,6 +87,15 @@ class Meetings(FitListener):
         if self._has_waited and self._is_unheard:
             fit.tell.on_notice_unheard()
         return result
+
+    def _index_of_shared_batch(self) -> int | None:
+        """Return the index of the batch that has just ended, or None unless all ranks have ended one."""
+        fit, begun = self._fit, self._fit.internals.loop.batches_begun
+        if fit.is_in_batch:
+            return fit.batch_index if fit.is_batch_shared else None
+        # The batch was None. If the others have synchronised in theirs, that pairs with this rank's next one.
+        index = fit.find(begun) - 1 if begun else -1
+        return index if index >= 0 and fit.in_lockstep and fit.accumulates_at(index) else None
 
     def _validation(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fit = self._fit

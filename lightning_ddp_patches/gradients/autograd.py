@@ -128,6 +128,10 @@ def run_unheard(roots: list[torch.Tensor]) -> None:
         del _running[thread]
 
 
+def is_inside_backward() -> bool:
+    return bool(_running and _enclosing_backwards())
+
+
 def _enclosing_backwards() -> list[Backward | None]:
     """Return the running backwards that the caller may be nested in. On CUDA it is on one of the engine's threads."""
     thread = threading.get_ident()

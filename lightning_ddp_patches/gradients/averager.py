@@ -26,7 +26,7 @@ from .faults import RETRY_REFUSED, Fault, add_note
 from .holding import Holding, each_got_one, graph_shows_all
 from .hooks import record_arrivals
 from .parameters import gradient_versions, requires_grad, sparse_tables
-from .reducer import Reducer
+from .reducer import Reducer, stock_prepare_for_backward
 
 if TYPE_CHECKING:
     from .rebuild_buckets import Rebuilder
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 class Owner:
     """What an averager asks of whoever has installed it, and tells them."""
+
+    follows_forward = False  # the job's thread is the last that has called the wrapper
 
     def synchronises(self) -> bool:
         """Return True if a backward that starts now, and reaches a parameter, is one that all ranks run."""
@@ -82,6 +84,7 @@ class Averager:
         self.stock_finds_unused: bool = ddp.find_unused_parameters
         self.was_static = is_static(ddp)
         self._reaches_reducer = False  # the last backward does, as far as its graph shows
+        self._is_averaging = False  # the backward that is running
         self.has_failed = False
         self.reducers: list[Reducer] = []
         self.use([Reducer(ddp, parameters, set(map(id, sparse_tables(ddp.module))))])
@@ -112,6 +115,12 @@ class Averager:
 
         The reducer cannot be disarmed, so arming waits for the backward itself if that may have to be held.
         """
+        if self.owner.follows_forward:
+            if not autograd.is_inside_backward():
+                self.thread = threading.get_ident()
+            elif not self._is_averaging:  # a checkpoint around the wrapper has hidden its first `forward`
+                stock_prepare_for_backward(self.reducers[0].stock, outputs)
+                return
         self.is_arming_requested = True
         may_be_held = self.holding.holds_all or self.holding.live_suspects or (self.rebuilder and self.rebuilder.moved)
         if self.may_arm_in_forward and self.is_in_training_step and not may_be_held:
@@ -147,7 +156,8 @@ class Averager:
             return self._note_local_gradients(backward)
         if self.has_failed:
             self.refuse_retry()
-        backward.cleanups.append(partial(self._note_error, backward))
+        self._is_averaging = True
+        backward.cleanups.append(partial(self._note_end, backward))
         if is_armed or not self._must_hold(backward, suspects):
             return self._overlap(backward, is_hidden=bool(suspects))
         return self._hold(backward, suspects or Counter(), reaches_parameter)
@@ -169,7 +179,8 @@ class Averager:
         backward.cleanups.append(compare)
         return self.owner.after_local_backward
 
-    def _note_error(self, backward: Backward) -> None:
+    def _note_end(self, backward: Backward) -> None:
+        self._is_averaging = False
         if backward.error:
             self.has_failed = True
             add_note(backward.error)

@@ -58,8 +58,10 @@ class BufferBroadcast:
     def __init__(self, ddp: Any) -> None:
         named = getattr(ddp, "named_module_buffers", {})  # before torch 1.10 DDP keeps its first tensors anyway
         self._names = list(named)
-        self._transient = {name: named[name].detach() for name in named if not _is_persistent(ddp.module, name)}
+        transient = _transient_names(ddp.module)
+        self._transient = {name: named[name].detach() for name in named if name in transient}
         self.caches: set[str] = set()
+        self._classified: set[str] = set()  # of the buffers that came later
         self.has_run = False  # since the last backward
 
     def tensors_for(self, ddp: Any, stock: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -82,8 +84,9 @@ class BufferBroadcast:
 
     def _without_caches(self, ddp: Any, named: dict[str, torch.Tensor]) -> list[torch.Tensor]:
         late = [name for name in named if name not in self._names]
-        for name in late:
-            if name not in self.caches and not _is_persistent(ddp.module, name):
+        for name in [name for name in late if name not in self._classified]:
+            self._classified.add(name)
+            if name in _transient_names(ddp.module):
                 self._note_cache(name)
         in_place = {**named, **{name: self._transient.get(name) for name in self.caches}}
         return [in_place[name] for name in (*self._names, *late) if in_place.get(name) is not None]
@@ -109,9 +112,13 @@ def is_cache(ddp: Any, buffer: torch.Tensor) -> bool:
     return any(ddp.named_module_buffers.get(name) is buffer for name in names)
 
 
-def _is_persistent(module: torch.nn.Module, name: str) -> bool:
-    holder, _, leaf = name.rpartition(".")
-    return leaf not in getattr(module.get_submodule(holder), "_non_persistent_buffers_set", ())
+def _transient_names(module: torch.nn.Module) -> set[str]:
+    """Return the full names of the buffers that a `state_dict` leaves out."""
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, holder in module.named_modules()
+        for name in getattr(holder, "_non_persistent_buffers_set", ())
+    }
 
 
 def _broadcast_of_wrapper(wrapped: Any, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

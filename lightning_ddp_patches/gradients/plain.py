@@ -28,6 +28,7 @@ from ..releases.pytorch import (
     torch_in,
 )
 from . import buffers, wrappers
+from .autograd import is_inside_backward
 from .averager import Averager, Owner
 from .eligibility import why_not_understood, why_tied_to_torch
 from .faults import Fault
@@ -41,6 +42,7 @@ class PlainOwner(Owner):
     """Every backward that reaches a parameter synchronises, unless the user has asked for `no_sync`."""
 
     averager: Averager
+    follows_forward = True
 
     def __init__(self, serves_every_backward: bool = True) -> None:
         self.serves_every_backward = serves_every_backward  # or only one that `forward` has asked for
@@ -186,7 +188,9 @@ def _before_forward(ddp: Any) -> PlainOwner | None:
         averager.refuse_retry()
         if owner.forward_synchronises is None:
             buffers.note_backward(ddp)
-        averager.thread, owner.forward_synchronises = threading.get_ident(), ddp.require_backward_grad_sync
+        if not is_inside_backward():  # on CUDA a checkpoint calls it again from another thread
+            averager.thread = threading.get_ident()
+        owner.forward_synchronises = ddp.require_backward_grad_sync
         if is_static(ddp) and averager.rebuilder:  # a static reducer serves only one backward for each forward
             averager.rebuilder.rebuild(averager.parameters)
     return owner

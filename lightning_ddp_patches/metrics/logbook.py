@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import re
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +94,8 @@ class LogBook(FitListener):
 
     def _moment(self, is_of_epoch: bool) -> tuple[int, int]:
         fit = self._fit
+        if not fit.in_lockstep:  # then the ranks share only their count of steps. This sorts after all earlier moments
+            return sys.maxsize, fit.trainer.global_step
         is_of_batch = fit.batch_index is not None and (fit.is_evaluating or not is_of_epoch)
         return fit.epoch, (fit.batch_index or 0) if is_of_batch else -1
 

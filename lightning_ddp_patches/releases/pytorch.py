@@ -75,17 +75,16 @@ def synchronize_stream(device: torch.device) -> None:
         synchronize(device)
 
 
-def has_pending_work(device: torch.device) -> bool | None:
-    """Return whether an accelerator is still busy, or None if it cannot tell. Any thread may ask."""
+def event_after_pending_work(device: torch.device) -> Any:
+    """Return an event that ends once an accelerator has done what it has been given, or None. Any thread may ask."""
     default_stream, event_class = of_accelerator(device, "default_stream"), of_accelerator(device, "Event")
-    if default_stream:
-        getattr(torch, device.type).set_device(device)  # or this thread would open a context on the first GPU
-        return not default_stream(device).query()
     if not event_class:
         return None
+    if default_stream:
+        getattr(torch, device.type).set_device(device)  # or this thread would open a context on the first GPU
     event = event_class()
-    event.record()
-    return not event.query()
+    event.record(*([default_stream(device)] if default_stream else []))
+    return event
 
 
 def grad_scaler_class() -> Any:

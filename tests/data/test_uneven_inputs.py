@@ -519,3 +519,18 @@ def test_a_stream_that_yields_none_on_one_rank(saves, lost):
             return super().loss(ids % 16)
 
     assert run(Corrupt, group_timeout=10) == run(Corrupt, mode="off")
+
+
+@pytest.mark.skipif(LIGHTNING < (1, 5), reason="stock runs hooks for such a batch")
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_a_none_on_one_rank_among_batches_that_accumulate(kind):
+    class Corrupt(Job):
+        accumulate, shards, epochs = 3, False, 2
+
+        def train_dataloader(self):
+            def collate(ids):
+                return None if 4 in ids else torch.tensor(ids)
+
+            return DataLoader(kind(range(rank(), 24, 2)), 2, collate_fn=collate)
+
+    assert run(Corrupt, group_timeout=10) == run(Corrupt, mode="off")

@@ -154,6 +154,30 @@ def test_ranks_that_are_all_slow_or_in_collectives_that_move_get_none():
     assert [each["log"] for each in run(Slow)] == [[], []]
 
 
+@pytest.mark.skipif(TORCH < (2, 13), reason="torch cannot simulate a device")
+def test_a_host_that_waits_on_one_line_for_a_device_that_works_gets_none():
+    from harness.simulated import timeline
+
+    class Kernel:
+        def __init__(self):
+            self.end = time.monotonic() + 0.01
+
+        def is_ready(self):
+            return time.monotonic() > self.end
+
+        def finish(self):
+            pass
+
+    class Samples(Listens):
+        def on_train_start(self):
+            for _ in range(300 * (rank() == 0)):
+                timeline._stream.append(Kernel())
+                time.sleep(0.008)
+            dist.barrier()
+
+    assert [each["log"] for each in run(Samples, backend=SIMULATED)] == [[], []]
+
+
 def test_a_report_of_1024_ranks_fits_a_screen():
     def whereabouts(rank):
         site = Site(f"/project/train.py:{rank % 40}", "self.all_gather(scores)", "validation_step", ("all_gather",))

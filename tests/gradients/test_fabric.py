@@ -3,6 +3,8 @@
 import importlib
 import importlib.util
 import io
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from harness import programs
-from harness.program import WIDTH, assert_as_on_stock, assert_right, batch, build, judge, naive, weights
+from harness.program import WIDTH, assert_as_on_stock, assert_right, batch, build, judge, mismatch, naive, weights
 from harness.ranks import attempt, launch, unwrapped
 from harness.releases import LIGHTNING
 from harness.verdicts import log_to
@@ -22,9 +24,11 @@ from lightning_ddp_patches.selftest.trainers import announce_rank
 pytestmark = pytest.mark.skipif(LIGHTNING < (1, 9), reason="it has no Fabric")
 
 
-def launched(package="lightning_fabric"):
+def launched(package="lightning_fabric", strategy="ddp"):
     announce_rank(pl, dist.get_world_size())
-    fabric = importlib.import_module(package).Fabric(accelerator="cpu", strategy="ddp", devices=dist.get_world_size())
+    fabric = importlib.import_module(package).Fabric(
+        accelerator="cpu", strategy=strategy, devices=dist.get_world_size()
+    )
     fabric.launch()
     return fabric
 
@@ -176,3 +180,60 @@ def test_a_repair_is_logged():
         return unwrapped(stream.getvalue())
 
     assert "first change by fabric: middle." in launch(logged)[0].value
+
+
+def descend_thrice(model, loss_of):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in map(batch, range(3)):
+        optimizer.zero_grad()
+        loss_of(x).backward()
+        optimizer.step()
+    return weights(model)
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+
+
+def test_a_loop_in_another_thread_than_the_setup():
+    def trained():
+        model = two_layers()
+        wrapper = launched().setup_module(model)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(descend_thrice, model, lambda x: wrapper(x).pow(3).mean()).result()
+
+    assert_as_on_stock(trained)
+
+
+def test_a_checkpoint_around_a_whole_wrapper():
+    def trained():
+        model = two_layers()
+        first, second = map(launched().setup_module, model)
+        return descend_thrice(model, lambda x: programs.checkpoint(second, first(x)).pow(3).mean())
+
+    assert_as_on_stock(trained)
+
+
+def test_a_scripted_model_with_buffers():
+    def trained():
+        model = torch.jit.script(two_layers())
+        wrapper = launched().setup_module(model)
+        return descend_thrice(model, lambda x: wrapper(x).pow(3).mean())
+
+    assert_as_on_stock(trained)
+
+
+def test_wrappers_on_groups_of_their_own():
+    def trained():
+        from lightning_fabric.strategies import DDPStrategy
+
+        groups = [dist.new_group([0]), dist.new_group([1, 2])]
+        fabric, model = launched(strategy=DDPStrategy(process_group=groups[dist.get_rank() > 0])), two_layers()
+        time.sleep(0.5 * (dist.get_rank() > 0))
+        wrapper = fabric.setup_module(model)
+        return descend_thrice(model, lambda x: wrapper(x).pow(3).mean())
+
+    on, off = (launch(trained, 3, mode=mode, group_timeout=10) for mode in ("on", "off"))
+    assert not any(mismatch(ours.value, stock.value, exact=True) for ours, stock in zip(on, off))
+    assert not any(rank.said("lightning_ddp_patches") for rank in on)

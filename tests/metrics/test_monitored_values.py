@@ -222,7 +222,8 @@ class NotingStop(pl.callbacks.EarlyStopping):
 
 
 @pytest.mark.skipif(LIGHTNING < (1, 7), reason="it validates by epochs")
-def test_a_stream_that_is_validated_every_so_many_steps():
+@pytest.mark.parametrize("ends", [(40, 40), (12, 40)])
+def test_a_stream_that_is_validated_every_so_many_steps(ends):
     class Streams(Job):
         epochs, shards = -1, False
 
@@ -232,7 +233,7 @@ def test_a_stream_that_is_validated_every_so_many_steps():
             return {"callbacks": [self.stopping], **by_steps}
 
         def train_dataloader(self):
-            return DataLoader(Stream(range(rank(), 40, 2)), 2)
+            return DataLoader(Stream(range(rank(), ends[rank()], 2)), 2)
 
         def val_dataloader(self):
             return DataLoader([0])

@@ -45,9 +45,9 @@ class EvenEpoch:
             return mine
         if not self._does_any_rank_have_more:
             return None
-        if mine and self._notices and self._has_more and self._is_none(mine):
+        if mine and self._notices and self._has_more and self._is_passed_over(mine):
             self.count += 1
-            return mine  # Lightning passes over it, so the other ranks' fetch pairs with this rank's next
+            return mine  # the other ranks' fetch pairs with this rank's next
         # A stream that claims a length is not read ahead, so any of its batches may turn out to be the last.
         if mine and not (self._has_more and self._own_count == math.inf):
             self._spare = copy_of(mine.item)  # hooks may change a batch's containers in place
@@ -60,8 +60,10 @@ class EvenEpoch:
             self._standing_by.before_batch(is_repeated=mine is None)
         return Fetched(mine.item if mine else copy_of(self._spare), is_last=not self._does_any_rank_have_more)
 
-    def _is_none(self, fetched: Fetched) -> bool:
-        return (fetched.item[0] if self._fit.internals.loop.fetches_indices else fetched.item) is None
+    def _is_passed_over(self, fetched: Fetched) -> bool:
+        """Return True for a batch that is None, and in which the other ranks synchronise."""
+        batch = fetched.item[0] if self._fit.internals.loop.fetches_indices else fetched.item
+        return batch is None and not self._fit.accumulates_at(self.count)
 
     def _compare(self, mine: Fetched | None) -> tuple[bool, bool]:
         """Return whether any rank has a batch now, and whether any has one after it."""

@@ -23,7 +23,13 @@ from ...patching.messages import PREFIX, log
 from ...patching.wrapping import Wraps
 from ...ranks.mailbox import Mailbox, attempt_number
 from ...releases.lightning import module_of
-from ...releases.pytorch import STORE_HAS_LOCK, collectives_issued, default_group, has_pending_work, store_for_threads
+from ...releases.pytorch import (
+    STORE_HAS_LOCK,
+    collectives_issued,
+    default_group,
+    event_after_pending_work,
+    store_for_threads,
+)
 from ..verdict import Verdict
 from .report import Whereabouts, busy_line, stuck
 from .stacks import Activity, Site, Stack, activity_of, site_of, stack_of
@@ -49,6 +55,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="lightning_ddp_patches watchdog", daemon=True)
         # The thread's.
         self._state: Any = None
+        self._event: Any = None  # of the device, from an earlier tick
         self._still_ticks = self._ticks_of_waiting = 0
         self._cpu_seconds = 0.0  # when the rank came to stand still
         self._heartbeat = self._quiet_ticks = 0
@@ -67,7 +74,7 @@ class Watchdog:
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         self._stopped.set()
         self._thread.join(SECONDS_A_TICK)  # it may be stuck with the store
-        self.verdict = None
+        self.verdict = self._event = None
         self._wraps.undo()
         with contextlib.suppress(Exception):
             if isinstance(error, RuntimeError) and _PEER_HAS_GONE.search(str(error)):
@@ -144,11 +151,16 @@ class Watchdog:
     def _waits_for_others(self, stack: Stack) -> bool:
         activity = activity_of(stack)
         if self._device.type != "cpu":
-            is_pending = has_pending_work(self._device)
-            is_reading = activity is Activity.READING and is_pending is None
-            return activity is Activity.COLLECTIVE or bool(is_pending) or is_reading
+            return activity is Activity.COLLECTIVE or self._is_device_stuck(activity)
         is_idle = time.process_time() - self._cpu_seconds < _IDLE_SHARE_OF_CPU * self._still_ticks * SECONDS_A_TICK
         return activity is Activity.COLLECTIVE or (activity is Activity.BACKWARD and is_idle)
+
+    def _is_device_stuck(self, activity: Activity) -> bool:
+        """Return True if it has not done what it had at an earlier tick. A device that works always has something."""
+        if self._event is not None and not self._event.query():
+            return True
+        self._event = event_after_pending_work(self._device)
+        return self._event is None and activity is Activity.READING
 
     def _take_part(self, mailbox: Mailbox, stack: Stack, is_waiting: bool, some_rank_waits: bool) -> None:
         # The ranks' ticks are not in step, so one tick without news does not end a wait.
