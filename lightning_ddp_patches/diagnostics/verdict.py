@@ -120,7 +120,7 @@ class Verdict:
         lines = [f"The run was cut short: {cut_short_by}."] if cut_short_by else []
         for severity, label in (("wrong", "Wrong"), ("advice", "Advice")):
             codes = dict.fromkeys(finding.code for finding in self._findings.values() if finding.severity == severity)
-            lines += [f"{label}: {', '.join(codes)}. Each finding is printed where it was made."] if codes else []
+            lines += [f"{label}: {', '.join(codes)}. Each was printed in full when it was found."] if codes else []
         if self._run.left_stock:
             lines.append(f"With LIGHTNING_DDP_PATCHES=on all patches would be off: {self._run.left_stock}.")
         elif self._changes():

@@ -24,7 +24,10 @@ class Fault(enum.Enum):
     """Each value takes `names`, of parameters, and `step`."""
 
     UNUSED = "{names} got no gradient {step}. Stock would have crashed. A rank that lacks a gradient counts as zero"
-    NEW = "{names} became trainable {step}. Stock would have trained different models. The gradients were averaged"
+    NEW = (
+        "{names} became trainable {step}, as on all ranks. Stock would have trained different models. "
+        "The gradients were averaged"
+    )
     MOVED = "{names} changed type or device {step}. Stock would have crashed or lost sight of them. They were averaged"
     HIDDEN = "the graph did not show all gradients {step}, as with a checkpoint. Stock would have crashed or missed some. They were averaged"  # noqa: E501
     LOCAL = (
