@@ -9,9 +9,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from typing import Any, Iterator, NamedTuple
+import zlib
+from typing import Any, Iterator
+
+import torch
 
 from ..fit.fit import note_change
+from ..ranks.checksum import checksum, has_checksum
 from ..ranks.collectives import Ranks, digest_of
 from .loaders import fields_of, key_of, length_of, numbers_in
 from .random_streams import GLOBAL_STREAMS, RandomStreams, States, digests_of, seeded_states
@@ -21,22 +25,34 @@ _ITEMS_COMPARED = 1024
 _ITEMS_AT_A_TIME = 256  # of a sampler that is endless
 
 
-class _Begun(NamedTuple):
+class _Begun:
     """A pass that was started early, and the sampler's attributes at that time."""
 
-    items: Iterator[Any]
-    numbers: dict[Any, int]
-    objects: dict[str, Any]
+    def __init__(self, items: Iterator[Any], sampler: Any) -> None:
+        self.items, self._numbers = items, numbers_in(sampler)
+        self._objects = {
+            name: (value, _digest_of_contents(value))
+            for name, value in fields_of(sampler).items()
+            if not (callable(value) or type(value) is int)
+        }
 
     def still_holds(self, sampler: Any) -> bool:
         """Return True unless somebody has since set another epoch, or given the sampler other indices or weights."""
-        objects = _objects_in(sampler)
-        are_same = all(objects.get(name) is value for name, value in self.objects.items())
-        return are_same and self.numbers == numbers_in(sampler)
+        fields = fields_of(sampler)
+        return self._numbers == numbers_in(sampler) and all(
+            fields.get(name) is value and _digest_of_contents(value) == digest
+            for name, (value, digest) in self._objects.items()
+        )
 
 
-def _objects_in(sampler: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields_of(sampler).items() if not (callable(value) or type(value) is int)}
+def _digest_of_contents(value: Any) -> int | None:
+    """Return a number that changes if a list, or a row of numbers, is changed in place."""
+    if isinstance(value, list):
+        return hash(tuple(map(id, value)))
+    if isinstance(value, torch.Tensor):
+        return checksum(value) if has_checksum(value) and value.dim() == 1 else None
+    is_array = type(value).__name__ == "ndarray"  # and no memory map, which may be a whole data set
+    return zlib.crc32(value.tobytes()) if is_array and value.ndim == 1 else None
 
 
 class Draw:
@@ -91,7 +107,7 @@ class Draw:
         """Start the next pass early, and return so many of its items. They are kept for that pass."""
         items = self._draw()
         first = list(itertools.islice(items, count))
-        self._begun = _Begun(itertools.chain(first, items), numbers_in(self._sampler), _objects_in(self._sampler))
+        self._begun = _Begun(itertools.chain(first, items), self._sampler)
         return first
 
     def next_pass(self) -> Iterator[Any]:

@@ -683,19 +683,25 @@ def test_a_batch_sampler_that_shards_by_itself_and_has_short_batches():
     assert notes == run(job, mode="off")
 
 
-def test_indices_that_a_hook_puts_in_before_the_first_epoch():
+@pytest.mark.parametrize(
+    ("kind", "is_in_place"), [(list, False), (list, True), (numpy.array, True), (torch.tensor, True)]
+)
+def test_indices_that_a_hook_puts_in_before_the_first_epoch(kind, is_in_place):
     class Mined(InPlace):
         def __iter__(self):
-            return iter(self.order)
+            return map(int, self.order)
 
     class Mines(Job):
         def train_dataloader(self):
             self.sampler = Mined()
-            self.sampler.order = [0, 1, 2, 3]
+            self.sampler.order = kind([0, 1, 2, 3])
             return DataLoader(SAMPLES, 2, sampler=self.sampler)
 
         def on_train_epoch_start(self):
-            self.sampler.order = [12, 13, 14, 15]
+            if is_in_place:
+                self.sampler.order[:] = kind([12, 13, 14, 15])
+            else:
+                self.sampler.order = kind([12, 13, 14, 15])
 
     assert sorted(orders(run(Mines))[0]) == [12, 13, 14, 15]
 
