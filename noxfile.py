@@ -22,6 +22,8 @@ OLD_AND_NEW = ["1.6", "2.6"]
 SIDE_BY_SIDE = ["--numprocesses=4", "--dist=worksteal"]  # more than two cores, since many tests wait for a late rank
 LIBRARIES = ROOT / "libraries"
 HAVE_THE_WHEEL = set()  # the environments that this run has installed it in
+# Collecting garbage is a quarter of the time that importing torch takes. The ranks that tests fork collect as usual.
+RARE_COLLECTIONS = "import gc, os; os.environ.get('RARE_COLLECTIONS') and gc.set_threshold(1_000_000)\n"
 RESULTS = ROOT / "out" / "matrix"
 
 
@@ -66,6 +68,7 @@ def in_stack(session, name, *arguments, with_kept_apart=True):
             run(*install, "--no-deps", "--target", str(target), pin)
         built_from.write_text(repr(stack))
     if folder not in HAVE_THE_WHEEL:
+        (next(folder.glob("lib/*/site-packages")) / "rare_collections.pth").write_text(RARE_COLLECTIONS)
         run(*install, "--reinstall-package", "lightning-ddp-patches", wheel())
         HAVE_THE_WHEEL.add(folder)
     overlay = str(folder / f"lightning-{name}") if name in EDGES else None
@@ -82,6 +85,7 @@ def pytest_in(session, name, *arguments):
     # Under this policy, which all children inherit, a thread that wakes waits for its turn.
     if hasattr(os, "SCHED_BATCH"):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ.update(RARE_COLLECTIONS="1", GLIBC_TUNABLES="glibc.malloc.hugetlb=1")  # for fewer page faults
     # The script, not `-m pytest`, which would import the checkout in place of the wheel.
     pytest = str(folder_of(name) / "bin" / "pytest")
     in_stack(session, name, pytest, *arguments, *session.posargs, with_kept_apart=False)
@@ -94,6 +98,7 @@ def on_stacks(names):
 @nox.session(venv_backend="none")
 @on_stacks(OLD_AND_NEW)
 def tests(session, stack):
+    in_stack(session, stack, "-c", "import pytorch_lightning")  # or each worker would compile torch at once
     pytest_in(session, stack, *SIDE_BY_SIDE, "-m", "not slow")
 
 

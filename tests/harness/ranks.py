@@ -92,6 +92,7 @@ def _simulate_device():
 def _main(function, rank, count, folder, group_timeout, backend, settings):
     os.setsid()  # so that its loader workers end with it
     gc.freeze()  # or a collection would copy all of the memory that it shares with pytest
+    gc.set_threshold(700)  # Python's own, which noxfile.py has raised
     os.chdir(folder)
     # What an aborting rank prints belongs in its outcome, and not in the test log.
     log = open(f"{rank}.log", "w")  # noqa: SIM115
