@@ -129,6 +129,7 @@ def run_unheard(roots: list[torch.Tensor]) -> None:
 
 
 def is_inside_backward() -> bool:
+    """Return True if a running backward has called the caller, as when a checkpoint runs its forward again."""
     return bool(_running and _enclosing_backwards())
 
 

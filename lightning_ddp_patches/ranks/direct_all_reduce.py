@@ -1,6 +1,6 @@
 """An all-reduce of a few numbers among a few CPU ranks, in one round of messages.
 
-gloo's own cuts even a tiny tensor into segments and passes them round a ring, which takes about three times as long.
+gloo's own cuts even a tiny tensor into segments and passes them round a ring, which takes over twice as long.
 Here each rank sends its numbers straight to every other, and all reduce them in the order of the ranks.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# Up to these sizes a rank sends about as many bytes as in the ring, whose messages are mostly headers.
+# What a rank sends grows with the ranks. These keep it under 4 kB.
 MOST_RANKS = 8
 MOST_NUMBERS = 64
 

@@ -34,6 +34,16 @@ class Buckets(data.BatchSampler):
         return (sorted(batch) for batch in super().__iter__())
 
 
+class OwnShare(data.BatchSampler):
+    """It shards by itself, and ignores the sampler and the batch size that it is given."""
+
+    def __iter__(self):
+        return ([n, n + 2] for n in range(rank(), 16, 4))
+
+    def __len__(self):
+        return 4
+
+
 def seed(number):
     torch.manual_seed(number)
     random.seed(number)
@@ -517,13 +527,6 @@ def test_classes_of_the_users_that_are_named_like_lightnings():
 
 @pytest.mark.skipif(LIGHTNING < (1, 6), reason="it has no estimated_stepping_batches")
 def test_a_batch_sampler_that_shards_by_itself_and_is_made_before_the_fit_begins():
-    class OwnShare(data.BatchSampler):
-        def __iter__(self):
-            return ([n, n + 2] for n in range(rank(), 16, 4))
-
-        def __len__(self):
-            return 4
-
     class Counts(
         job_of(lambda: DataLoader(SAMPLES, batch_sampler=OwnShare(data.SequentialSampler(SAMPLES), 2, False)))
     ):
@@ -670,14 +673,7 @@ def test_a_batch_sampler_that_draws_as_it_yields_while_workers_read_ahead():
 
 @pytest.mark.skipif(LIGHTNING < (1, 7), reason="it builds no batch sampler again")
 def test_a_batch_sampler_that_shards_by_itself_and_has_short_batches():
-    class OwnBuckets(data.BatchSampler):
-        def __iter__(self):
-            return ([n, n + 2] for n in range(rank(), 16, 4))
-
-        def __len__(self):
-            return 4
-
-    job = job_of(lambda: DataLoader(SAMPLES, batch_sampler=OwnBuckets(data.SequentialSampler(SAMPLES), 3, False)))
+    job = job_of(lambda: DataLoader(SAMPLES, batch_sampler=OwnShare(data.SequentialSampler(SAMPLES), 3, False)))
     notes = run(job)
     assert sorted(orders(notes)[0]) == SAMPLES
     assert notes == run(job, mode="off")

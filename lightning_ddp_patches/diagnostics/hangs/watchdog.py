@@ -156,7 +156,7 @@ class Watchdog:
         return activity is Activity.COLLECTIVE or (activity is Activity.BACKWARD and is_idle)
 
     def _is_device_stuck(self, activity: Activity) -> bool:
-        """Return True if it has not done what it had at an earlier tick. A device that works always has something."""
+        """Return True if the device has not finished the work that was queued at an earlier tick."""
         if self._event is not None and not self._event.query():
             return True
         self._event = event_after_pending_work(self._device)
